@@ -1,0 +1,1 @@
+"""A derivative compiler for PyTorch, with the API of `torch.func`."""

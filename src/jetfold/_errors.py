@@ -1,0 +1,36 @@
+"""The public error classes, and the search for the user's line that they quote."""
+
+import os
+import sys
+from types import FrameType
+
+import torch
+
+_LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+
+
+class FallbackWarning(UserWarning):
+    """An operation has no jetfold rule, so it runs on PyTorch's reverse formula and a loop."""
+
+
+class UnsupportedError(NotImplementedError):
+    """The function does something that jetfold cannot transform."""
+
+
+class BatchedValueError(UnsupportedError):
+    """Python asked for the value of a tensor that holds one value for each mapped sample."""
+
+
+def user_line() -> str:
+    """The innermost `file:line` on the stack that is neither jetfold's nor PyTorch's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "an unknown line"
+
+
+def unsupported(what: str, remedy: str, line: str | None = None) -> UnsupportedError:
+    """An error that names the operation, the user's line and a way out."""
+    return UnsupportedError(f"jetfold does not support {what} (at {line or user_line()}). {remedy}")

@@ -1,0 +1,1 @@
+"""All access to PyTorch's private interfaces. `tests/test_torch.py` checks each assumption."""
