@@ -1,0 +1,116 @@
+"""The kernels that run a planned product. They are for callers that do their own differentiation.
+
+On AMD processors with AVX-512, PyTorch's BLAS runs float32 at half the rate of its oneDNN. The
+choice between the two depends only on shapes, strides and settings, so results are repeatable.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jetfold import _torch
+
+# Below this many multiplications, oneDNN's fixed cost of about 20 µs outweighs its rate.
+_MIN_MULTIPLIES = 1 << 22
+# A shorter contraction is bound by writing its output, where reusing a buffer matters more.
+_MIN_INNER = 8
+# Float32 lanes in a register. A narrower output costs as much as a full one.
+_LANES = 16
+# The multiplications whose saving pays for transposing one element, and for copying one.
+_TRANSPOSE = 96
+_COPY = 32
+
+
+@cache
+def _blas_is_slow() -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()):
+        return False
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return "AMD" in str(capabilities.get("cpu_name", ""))
+
+
+def _onednn_is_exact() -> bool:
+    settings: Any = torch.backends.mkldnn  # a module with properties
+    return bool(settings.enabled) and settings.matmul.fp32_precision in ("none", "ieee")
+
+
+def prefers_onednn(m: int, k: int, n: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether `mm` may run an (m, k) @ (k, n) product on oneDNN, which allocates its own result."""
+    return (
+        m * k * max(n, _LANES) >= _MIN_MULTIPLIES
+        and m > 1
+        and n > 1
+        and k >= _MIN_INNER
+        and dtype == torch.float32
+        and device.type == "cpu"
+        and _blas_is_slow()
+        and _onednn_is_exact()
+    )
+
+
+def mm(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """`a @ b + bias` for matrices: in `out` if it is given, and otherwise contiguous."""
+    (m, k), n = a.shape, b.shape[1]
+    if out is None and prefers_onednn(m, k, n, a.dtype, a.device):
+        product = _onednn(a, b, bias)
+        if product is not None:
+            return product
+    if bias is None:
+        return torch.mm(a, b, out=out)
+    return torch.addmm(bias, a, b, out=out)
+
+
+def bmm(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """`torch.bmm`, without its slow path for a vector whose axis of size 1 has an odd stride."""
+    return torch.bmm(_addressable(a), _addressable(b), out=out)
+
+
+def _addressable(batch: Tensor) -> Tensor:
+    count, rows, columns = batch.shape
+    step, row_stride, column_stride = batch.stride()
+    if columns == 1 and column_stride != 1:
+        return batch.as_strided((count, rows, 1), (step, row_stride, 1))
+    if rows == 1 and 1 not in (row_stride, column_stride):
+        return batch.as_strided((count, 1, columns), (step, 1, column_stride))
+    return batch
+
+
+def _onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | None:
+    """The product by oneDNN, or None if the copies that it needs would cost more than it saves."""
+    (m, k), n = a.shape, b.shape[1]
+    if a.is_contiguous() and b.is_contiguous():
+        return _linear(a, b.t(), bias)
+    bt = b.t()
+    direct = _input_cost(a) + _weight_cost(bt)
+    flipped = _input_cost(bt) + _weight_cost(a) + _TRANSPOSE * m * n  # as (bᵀ aᵀ)ᵀ
+    if min(direct, flipped) >= m * k * max(n, _LANES):
+        return None
+    if direct <= flipped:
+        return _linear(a, bt, bias)
+    product = _linear(bt, a, None).t().contiguous()
+    return product if bias is None else product.add_(bias)
+
+
+def _input_cost(x: Tensor) -> int:
+    return 0 if x.is_contiguous() else x.numel() * (_COPY if x.stride(1) <= 1 else _TRANSPOSE)
+
+
+def _weight_cost(weight: Tensor) -> int:
+    return 0 if _is_dense(weight) else weight.numel() * _COPY
+
+
+def _is_dense(matrix: Tensor) -> bool:
+    return matrix.is_contiguous() or matrix.stride() == (1, matrix.shape[0])
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not _is_dense(weight):
+        # Gaps or repeats in the weight select a reference kernel, a thousand times slower.
+        weight = weight.t().contiguous().t() if weight.stride(0) == 1 else weight.contiguous()
+    if bias is None or bias.shape == weight.shape[:1]:
+        return _torch.onednn_linear(x, weight, bias if bias is None else bias.contiguous())
+    return _torch.onednn_linear(x, weight, None).add_(bias)
