@@ -56,6 +56,9 @@ def test_onednn_is_only_for_large_exact_float32_products(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.backends.mkldnn, "enabled", False)
         assert not kernels.prefers_onednn(512, 512, 512, torch.float32, CPU)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    settings = torch.backends.mkldnn.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    try:
         assert not kernels.prefers_onednn(512, 512, 512, torch.float32, CPU)
+    finally:
+        settings.fp32_precision = before

@@ -29,7 +29,7 @@ def _blas_is_slow() -> bool:
         return False
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return "AMD" in str(capabilities.get("cpu_name", ""))
 
 
