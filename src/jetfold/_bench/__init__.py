@@ -1,0 +1,1 @@
+"""The `bench` and `compare` commands. Nothing else in jetfold imports this package."""

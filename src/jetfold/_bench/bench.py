@@ -1,0 +1,115 @@
+"""`jetfold bench`."""
+
+import dataclasses
+import sys
+from argparse import Namespace
+from collections.abc import Iterable
+
+import torch
+
+from jetfold._bench import registry, report
+from jetfold._bench.environment import environment, usable_cores
+from jetfold._bench.errors import InputError, describe
+from jetfold._bench.plot import check_plottable, plot
+from jetfold._bench.results import Results, check_writable, save
+from jetfold._bench.runner import Runner
+from jetfold._bench.workload import Settings, Workload
+
+
+class _Progress:
+    """One line on stderr for each contest. On a terminal it also shows the step, in place."""
+
+    def __init__(self) -> None:
+        self.live = sys.stderr.isatty()
+        self.heading = ""
+
+    def begin(self, heading: str) -> None:
+        self.heading = heading
+        if self.live:
+            self.step("starting")
+        else:
+            print(heading, file=sys.stderr, flush=True)
+
+    def step(self, text: str) -> None:
+        self._overwrite(f"{self.heading}: {text}")
+
+    def clear(self) -> None:
+        self._overwrite("")
+
+    def _overwrite(self, text: str) -> None:
+        if self.live:
+            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+
+def _device(gpu: int) -> str:
+    if gpu == -1 or (gpu == -2 and not torch.cuda.is_available()):
+        return "cpu"
+    index = 0 if gpu == -2 else gpu
+    if not 0 <= index < torch.cuda.device_count():
+        raise InputError(f"--gpu {gpu}: there is no such CUDA device. -1 selects the CPU")
+    return f"cuda:{index}"
+
+
+def _list(workloads: Iterable[Workload]) -> None:
+    layout = "{:<24} {:<10} {:>12}  {}"
+    print(layout.format("model", "family", "parameters", "default tasks"))
+    for workload in workloads:
+        try:
+            count = f"{workload.count_parameters():,}"
+        except Exception as error:
+            raise InputError(f"{workload.name}: {describe(error)}") from None
+        tasks = ", ".join(workload.default_tasks)
+        print(layout.format(workload.name, workload.family, count, tasks), flush=True)
+
+
+def bench(options: Namespace) -> int:
+    known = registry.workloads(options.files)
+    if options.list:
+        model_filter = options.model_filter
+        _list(registry.filtered(known, model_filter) if model_filter else known.values())
+        return 0
+
+    contests = registry.select(
+        known,
+        model_filter=options.model_filter,
+        task_filter=options.task_filter,
+        backend_filter=options.backend_filter,
+        slow=options.run_slow_tasks,
+        backward=options.backward,
+        jit=options.jit,
+    )
+    threads = options.num_threads or usable_cores()
+    settings = Settings(
+        options.size, _device(options.gpu), threads, options.num_iters, options.seed
+    )
+    outputs = [path for path in options.output if path is not None]
+    for path in outputs:
+        check_writable(path)
+    if options.plot:
+        check_plottable(options.plot)
+    if options.trace:
+        options.trace.mkdir(parents=True, exist_ok=True)
+
+    progress = _Progress()
+    profile = options.profile or options.trace is not None
+    runner = Runner(settings, progress.step, tuple(options.files), profile, options.trace)
+    results = Results(environment(settings.device), dataclasses.asdict(settings))
+    try:
+        for number, contest in enumerate(contests, 1):
+            progress.begin(f"[{number}/{len(contests)}] {contest.workload.name} {contest.task}")
+            cells = runner.run(contest)
+            results.cells += cells
+            for path in outputs:
+                save(results, path)
+            progress.clear()
+            print(report.contest_report(cells), flush=True)
+    finally:
+        progress.clear()
+        if results.cells:  # again, in case Ctrl-C fell between two files
+            for path in outputs:
+                save(results, path)
+
+    print(report.summary(results), end="")
+    if options.plot:
+        plot(results, options.plot)
+    return 0

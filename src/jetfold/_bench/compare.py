@@ -1,0 +1,133 @@
+"""`jetfold compare`: PyTorch's speedup table, then what got worse and why."""
+
+import math
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+
+from jetfold._bench.reading import Run, Timing, read
+from jetfold._bench.results import Kernel, check_writable, markdown, write_atomically
+
+COLUMNS = (
+    *("model", "task", "speedup"),
+    *("mean (before)", "var (before)", "mean (after)", "var (after)"),
+)
+
+_STANDARD_ERRORS = 3  # a run has over a hundred cells, and at two some would alarm by chance
+_SMALLEST_SHARE = 0.02
+_KERNELS_SHOWN = 3
+_FUNCTORCH = "functorch "
+
+
+def _in_order(before: Run, after: Run) -> list[tuple[str, str]]:
+    """The order of `before`, with the rows that only `after` has last within their model."""
+    by_model: dict[str, list[tuple[str, str]]] = {}
+    for key in before.timings | after.timings:
+        by_model.setdefault(key[0], []).append(key)
+    return [key for keys in by_model.values() for key in keys]
+
+
+def _timed(timing: Timing | None) -> Timing | None:
+    return timing if timing is not None and timing.failure is None else None
+
+
+def speedup_table(before: Run, after: Run) -> str:
+    rows = []
+    for key in _in_order(before, after):
+        named = before.timings.get(key) or after.timings[key]
+        old, new = _timed(before.timings.get(key)), _timed(after.timings.get(key))
+        row = [named.model, named.task, old.mean / new.mean if old and new else None]
+        for side in (old, new):
+            row += [side.mean, side.variance] if side else [None, None]
+        rows.append(row)
+    return markdown(COLUMNS, rows)
+
+
+def _noise(old: Timing, new: Timing) -> float:
+    """How far the two means may differ by chance. A single sample measures no noise."""
+    squares = [t.variance / t.samples for t in (old, new) if not math.isnan(t.variance)]
+    return _STANDARD_ERRORS * math.sqrt(sum(squares))
+
+
+def _kernel_changes(old: Mapping[str, Kernel], new: Mapping[str, Kernel]) -> list[str]:
+    """The kernels that grew most, as shares of the time before.
+
+    Counts have no noise, so the kernels that run more often are named however their times fell.
+    """
+    total = sum(kernel.seconds for kernel in old.values()) or math.inf
+    absent = Kernel(0, 0.0)
+    growth = {name: (new[name].seconds - old.get(name, absent).seconds) / total for name in new}
+    ranked = sorted(growth, key=lambda name: -growth[name])
+    slower = [name for name in ranked if growth[name] >= _SMALLEST_SHARE]
+    more_often = [name for name in ranked if new[name].calls > old.get(name, absent).calls]
+    shown = {*slower[:_KERNELS_SHOWN], *more_often[:_KERNELS_SHOWN]}
+    return [
+        f"`{name}` {growth[name]:+.0%}, {old.get(name, absent).calls} → {new[name].calls} calls"
+        for name in ranked
+        if name in shown
+    ]
+
+
+def _runs_more_kernels(old: Mapping[str, Kernel], new: Mapping[str, Kernel]) -> bool:
+    return sum(k.calls for k in new.values()) > sum(k.calls for k in old.values())
+
+
+def _dropped_by_pytorch(after: Run) -> set[tuple[str, str]]:
+    """PyTorch's script reports a failure of functorch by writing only the row beside it."""
+    if after.conditions or not any(task.startswith(_FUNCTORCH) for _, task in after.timings):
+        return set()
+    return {(model, _FUNCTORCH + task) for model, task in after.timings} - after.timings.keys()
+
+
+def findings(before: Run, after: Run, threshold: float) -> Iterator[tuple[bool, str]]:
+    """A line for each cell that got worse, and whether that counts as a regression."""
+    dropped = _dropped_by_pytorch(after)
+    for key, old in before.timings.items():
+        new, name = after.timings.get(key), f"{old.model} {old.task}"
+        if old.failure is not None:
+            continue
+        if new is None:
+            if key in dropped:
+                yield True, f"REGRESSION {name}: newly fails (its row is gone)"
+            continue
+        if new.failure is not None:
+            yield True, f"REGRESSION {name}: newly fails ({new.failure})"
+            continue
+
+        causes, busier = "", False
+        if old.kernels and new.kernels:
+            causes = "".join(f"; {line}" for line in _kernel_changes(old.kernels, new.kernels))
+            busier = _runs_more_kernels(old.kernels, new.kernels)
+        slowdown = new.mean / old.mean - 1
+        if new.mean > old.mean * (1 + threshold):
+            if new.mean - old.mean > _noise(old, new):
+                yield True, f"REGRESSION {name}: {slowdown:.0%} slower{causes}"
+            else:
+                yield False, f"note {name}: {slowdown:.0%} slower, within the noise{causes}"
+        elif busier:
+            yield False, f"note {name}: runs more kernels{causes}"
+
+
+def _warnings(before: Run, after: Run) -> Iterator[str]:
+    for name, old in before.conditions.items():
+        if (new := after.conditions.get(name, old)) != old:
+            yield f"the runs differ in {name}: {old} before, {new} after"
+    if missing := len(before.timings.keys() - after.timings.keys()):
+        yield f"{missing} of the {len(before.timings)} rows before have no counterpart after"
+
+
+def compare(options: Namespace) -> int:
+    if options.output:
+        check_writable(options.output)
+    before, after = read(options.before), read(options.after)
+    for warning in _warnings(before, after):
+        print(f"jetfold compare: warning: {warning}", file=sys.stderr)
+
+    text = speedup_table(before, after)
+    found = sorted(findings(before, after, options.threshold), key=lambda finding: not finding[0])
+    if found:
+        text += "\n" + "".join(f"- {line}\n" for _, line in found)
+    if options.output:
+        write_atomically(options.output, text)
+    print(text, end="")
+    return int(any(is_regression for is_regression, _ in found))

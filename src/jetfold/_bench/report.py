@@ -1,0 +1,129 @@
+"""What `bench` prints. Times are medians, and every table is Markdown."""
+
+import itertools
+import statistics
+from collections.abc import Iterable, Sequence
+
+from jetfold._bench.results import OK, Cell, Results, markdown
+from jetfold._bench.workload import FLOOR, JETFOLD, JIT
+
+OURS = (JETFOLD, JIT)
+
+
+def contests(cells: Iterable[Cell]) -> list[list[Cell]]:
+    return [list(group) for _, group in itertools.groupby(cells, lambda c: (c.model, c.task))]
+
+
+def fastest_peer(cells: Sequence[Cell]) -> float | None:
+    peers = [c for c in cells if c.status == OK and c.backend not in (*OURS, FLOOR)]
+    return min((cell.median for cell in peers), default=None)
+
+
+def speedups(cells: Sequence[Cell]) -> dict[str, float]:
+    """How many times faster than the fastest peer each of jetfold's modes is."""
+    peer = fastest_peer(cells)
+    ours = [cell for cell in cells if cell.status == OK and cell.backend in OURS]
+    return {} if peer is None else {cell.backend: peer / cell.median for cell in ours}
+
+
+def _three_digits(x: float) -> str:
+    return f"{x:.0f}" if x >= 99.95 else f"{x:#.3g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{_three_digits(seconds)} s"
+    if seconds >= 1e-3:
+        return f"{_three_digits(seconds * 1e3)} ms"
+    return f"{_three_digits(seconds * 1e6)} us"
+
+
+def _megabytes(size: int | None) -> str:
+    return "-" if size is None else f"{size / 1e6:,.0f} MB"
+
+
+def _ratio(x: float | None, base: float | None) -> str:
+    return f"{x / base:.2f}x" if x is not None and base else "-"
+
+
+def _hottest_kernels(cell: Cell) -> str:
+    kernels = cell.kernels or {}
+    total = sum(kernel.seconds for kernel in kernels.values()) or 1.0
+    return ", ".join(
+        f"{name} {kernel.seconds / total:.0%} ({kernel.calls} calls)"
+        for name, kernel in itertools.islice(kernels.items(), 3)
+    )
+
+
+def contest_report(cells: Sequence[Cell]) -> str:
+    """One line for each back end, with ratios to jetfold, or to the first that ran."""
+    finished = [cell for cell in cells if cell.status == OK]
+    base = min(finished, key=lambda cell: cell.backend not in OURS, default=None)
+    layout = "  {:<13}{:>9}{:>9}{:>13}{:>9}{:>12}{:>9}"
+    lines = [
+        f"{cells[0].model} {cells[0].task}",
+        layout.format("", "time", "ratio", "peak memory", "ratio", "first call", "error"),
+    ]
+    for cell in cells:
+        if base is None or cell.status != OK:
+            lines.append(f"  {cell.backend:<13}{cell.status}: {cell.reason}")
+            continue
+        lines.append(
+            layout.format(
+                cell.backend,
+                duration(cell.median),
+                _ratio(cell.median, base.median),
+                _megabytes(cell.peak_bytes),
+                _ratio(cell.peak_bytes, base.peak_bytes),
+                "-" if cell.first_call is None else duration(cell.first_call),
+                "-" if cell.relative_error is None else f"{cell.relative_error:.0e}",
+            )
+        )
+        if cell.reason:
+            lines.append(f"      {cell.reason}")
+        if cell.kernels:
+            lines.append(f"      {_hottest_kernels(cell)}")
+    return "\n".join(lines) + "\n"
+
+
+def conditions(results: Results) -> str:
+    machine, settings = results.environment, results.settings
+    return (
+        f"{machine['gpu'] or machine['processor']}, {settings['num_threads']} threads, "
+        f"torch {machine['versions']['torch']}, size {settings['size']}, "
+        f"median of {settings['num_iters']}"
+    )
+
+
+def _entry(cell: Cell | None) -> str:
+    if cell is None:
+        return "-"
+    if cell.status != OK:
+        return cell.status
+    return f"{duration(cell.median)}, {_megabytes(cell.peak_bytes)}"
+
+
+def summary(results: Results) -> str:
+    """The whole run in one table, with the geometric mean and the cells where jetfold loses."""
+    backends = list(dict.fromkeys(cell.backend for cell in results.cells))
+    modes = [mode for mode in OURS if mode in backends]
+    rows, best = [], {}
+    for cells in contests(results.cells):
+        by_backend, gains = {cell.backend: cell for cell in cells}, speedups(cells)
+        model, task = cells[0].model, cells[0].task
+        entries = [_entry(by_backend.get(backend)) for backend in backends]
+        rows.append([model, task, *entries, *(_ratio(gains.get(mode), 1) for mode in modes)])
+        if gains:
+            best[f"{model} {task}"] = max(gains.values())
+
+    columns = ["model", "task", *backends, *(f"{mode} speedup" for mode in modes)]
+    text = f"{markdown(columns, rows)}\n{conditions(results)}.\n"
+    if best:
+        mean = statistics.geometric_mean(best.values())
+        text += (
+            "Speedups are over the fastest peer. With jetfold's better mode, their geometric mean "
+            f"is {mean:.2f}x, over {len(best)} of {len(rows)} rows.\n"
+        )
+    if losses := [f"{name} ({gain:.2f}x)" for name, gain in best.items() if gain < 1]:
+        text += f"jetfold loses in: {', '.join(losses)}.\n"
+    return text

@@ -1,0 +1,69 @@
+"""The family `models`: PyTorch's nine models, each on the ten tasks."""
+
+from collections.abc import Callable
+
+import torch
+
+from jetfold._bench.models.attention import multiheadattn, transformer
+from jetfold._bench.models.detr import detr
+from jetfold._bench.models.model import Model
+from jetfold._bench.models.regression import ppl_robust_reg, ppl_simple_reg
+from jetfold._bench.models.resnet import fcn_resnet, resnet18
+from jetfold._bench.models.speech import deepspeech, wav2letter
+from jetfold._bench.workload import AUTOGRAD, FUNC, JETFOLD, JIT, Call, Settings, Workload
+from jetfold._bench.workloads.tasks import ALL_TASKS, FAST_TASKS, draw_vector, task_call
+
+FAMILY = "models"
+
+
+def scalar_workload(
+    name: str,
+    family: str,
+    build: Callable[[Settings], Model],
+    default_tasks: tuple[str, ...] = FAST_TASKS,
+) -> Workload:
+    """The ten tasks on the scalar function that `build` makes."""
+
+    def prepare(task: str, backend: str, settings: Settings) -> Call:
+        model = build(settings)
+        return task_call(model, task, backend, draw_vector(task, model[1]))
+
+    def count_parameters() -> int:
+        return sum(x.numel() for x in build(Settings())[1])
+
+    backends = (AUTOGRAD, FUNC, JETFOLD, JIT)
+    return Workload(
+        name,
+        family,
+        ALL_TASKS,
+        default_tasks,
+        backends,
+        prepare,
+        count_parameters,
+        follows_default_dtype=True,
+    )
+
+
+def _model(
+    builder: Callable[..., Model],
+    tasks: tuple[str, ...] = FAST_TASKS,
+    **shapes: tuple[int, ...],
+) -> Workload:
+    def build(settings: Settings) -> Model:
+        with torch.device(settings.device):
+            return builder(shapes[settings.size]) if shapes else builder()
+
+    return scalar_workload(builder.__name__, FAMILY, build, tasks)
+
+
+WORKLOADS = (
+    _model(resnet18, small=(4, 3, 128, 128), full=(32, 3, 224, 224)),
+    _model(fcn_resnet, small=(2, 3, 96, 96), full=(8, 3, 480, 480)),
+    _model(detr, small=(2, 3, 128, 192), full=(2, 3, 800, 1200)),
+    _model(ppl_simple_reg, ALL_TASKS),
+    _model(ppl_robust_reg, ALL_TASKS),
+    _model(wav2letter),
+    _model(deepspeech, ("vjp",), small=(4, 1, 161, 100), full=(10, 1, 161, 500)),
+    _model(transformer, small=(16, 32), full=(64, 128)),
+    _model(multiheadattn),
+)
