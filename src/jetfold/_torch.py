@@ -1,6 +1,207 @@
 """All access to PyTorch's private interfaces. `tests/test_torch.py` checks each assumption."""
 
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import torch
+
+try:
+    from torch._ops import OpOverload as OpOverload
+    from torch._ops import OpOverloadPacket as OpOverloadPacket
+    from torch.utils import _pytree as pytree
+
+    _C: Any = torch._C
+    _Key = _C.DispatchKey
+    _push_dispatch, _pop_dispatch = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
+    _push_function, _pop_function = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
+    _Exclude, _SetExcluded = _C._ExcludeDispatchKeyGuard, _C._SetExcludeDispatchKeyGuard
+    _FunctionBase: Any = torch.autograd.function._SingleLevelFunction
+    make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+    no_torch_function: Any = _C._disabled_torch_function_impl
+    autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
+    graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+    broadcast_prefix: Callable[..., list[Any] | None] = pytree._broadcast_to_and_flatten
+except (ImportError, AttributeError) as error:
+    raise ImportError(
+        f"jetfold needs a private hook that PyTorch {torch.__version__} lacks ({error}). "
+        "Install one of the PyTorch releases that jetfold's README lists."
+    ) from error
+
+tree_flatten: Callable[[Any], tuple[list[Any], Any]] = pytree.tree_flatten
+tree_unflatten: Callable[[Any, Any], Any] = pytree.tree_unflatten
+tree_map: Callable[..., Any] = pytree.tree_map
+
+_AUTOGRAD_KEYS = (
+    _Key.AutogradFunctionality,
+    _Key.AutogradOther,
+    _Key.AutogradNestedTensor,
+    _Key.ADInplaceOrView,
+)
+_AUTOCAST_KEYS = [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]
+
+
+def _key_set(keys: Any) -> Any:
+    return functools.reduce(lambda a, b: a | b, map(_C.DispatchKeySet, keys))
+
+
+_AUTOGRAD, _ABOVE_KERNELS = _key_set(_AUTOGRAD_KEYS), _key_set([*_AUTOGRAD_KEYS, *_AUTOCAST_KEYS])
+
+
+class _State(threading.local):
+    trace: Any = None
+
+
+state = _State()
+"""`state.trace` is the trace that this thread is recording, if any."""
+
+
+def is_tracing() -> bool:
+    return state.trace is not None
+
+
+def bare_kernels() -> Any:
+    """A context in which operations skip autograd, view tracking and autocast."""
+    return _Exclude(_ABOVE_KERNELS)
+
+
+@contextlib.contextmanager
+def ordinary_dispatch() -> Iterator[None]:
+    """Undo `bare_kernels`, or the recorder's exclusions, for Python that needs autograd."""
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        for key in _AUTOGRAD_KEYS:
+            stack.enter_context(_SetExcluded(key, False))
+        yield
+
+
+class Recording:
+    """A context that sends this thread's operations, composites whole, to two modes.
+
+    The modes need only `__torch_function__` and `__torch_dispatch__`. PyTorch's own base classes
+    would import Dynamo, and cost more to enter than a small function does to record.
+    """
+
+    def __init__(self, trace: Any, function_mode: Any, dispatch_mode: Any) -> None:
+        self.trace, self.function_mode, self.dispatch_mode = trace, function_mode, dispatch_mode
+
+    def __enter__(self) -> None:
+        self.guard = _Exclude(_AUTOGRAD)
+        self.guard.__enter__()
+        _push_function(self.function_mode)
+        _push_dispatch(self.dispatch_mode)
+        state.trace = self.trace
+
+    def __exit__(self, *_: object) -> None:
+        state.trace = None
+        _pop_dispatch(None)
+        _pop_function()
+        self.guard.__exit__(None, None, None)
+
+
+class Suspended:
+    """A context in which nothing is recorded, and operations run on bare kernels."""
+
+    def __enter__(self) -> None:
+        self.trace, state.trace = state.trace, None
+        self.functions = [_pop_function() for _ in range(_C._len_torch_function_stack())]
+        self.dispatches = [_pop_dispatch(None) for _ in range(_C._len_torch_dispatch_stack())]
+        self.guard = _Exclude(_ABOVE_KERNELS)
+        self.guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self.guard.__exit__(None, None, None)
+        for mode in reversed(self.dispatches):
+            _push_dispatch(mode)
+        for mode in reversed(self.functions):
+            _push_function(mode)
+        state.trace = self.trace
+
+
+def redispatch(mode: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """From inside a dispatch mode, run a function whose operations reach that mode again."""
+    with _C._RestorePythonTLSSnapshot():
+        _push_dispatch(mode)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _pop_dispatch(None)
+
+
+def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """PyTorch's definition of an operation in terms of others, if autograd relies on one."""
+    key = _Key.CompositeImplicitAutograd
+    if _C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key):
+        return functools.partial(op._op_dk, key)
+    return None
+
+
+def stock_decomposition(op: OpOverload) -> Callable[..., Any]:
+    from torch._decomp import decomposition_table
+
+    function: Callable[..., Any] = decomposition_table[op]
+    return function
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def sibling(op: OpOverload, name: str) -> list[OpOverload]:
+    """The overloads of the operation `name` in the namespace of `op`."""
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    return [] if packet is None else overloads(packet)
+
+
+def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
+    found = [getattr(packet, name) for name in packet.overloads()]
+    return [op for op in found if _C._dispatch_has_kernel(op.name())]
+
+
+def restride(wrapper: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+    """Change the shape and strides of a wrapper tensor in place."""
+    with Suspended(), _C._DisableTorchDispatch(), _C._PreserveDispatchKeyGuard():
+        _C._set_meta_in_tls_dispatch_include(True)
+        storage = torch.empty_strided(shape, strides, dtype=wrapper.dtype, device="meta")
+        torch.ops.aten.set_.source_Storage_storage_offset(
+            wrapper, storage.untyped_storage(), 0, shape, strides
+        )
+
+
+def become(wrapper: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Turn a wrapper, which others may refer to, into an ordinary tensor that nobody else does."""
+    wrapper.__class__, tensor.__class__ = tensor.__class__, wrapper.__class__
+    _C._swap_tensor_impl(wrapper, tensor)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often a tensor has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    identity: int = tensor.untyped_storage()._cdata
+    return identity
+
+
+@functools.cache
+def hook_functions(apply: Callable[..., Any]) -> None:
+    """Send custom `autograd.Function`s to `apply(trace, cls, ...)` in threads that are tracing."""
+
+    def hooked(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if state.trace is None:
+            return super(_FunctionBase, cls).apply(*args, **kwargs)
+        return apply(state.trace, cls, *args, **kwargs)
+
+    _FunctionBase.apply = classmethod(hooked)
+
+
+def defines(cls: Any, method: str) -> bool:
+    """Whether a custom `autograd.Function` overrides one of its optional methods."""
+    return getattr(cls, method) is not getattr(torch.autograd.Function, method)
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -9,3 +210,37 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
         x, weight, bias, "none", [], ""
     )
     return result
+
+
+def is_batched_grad(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is a batch of gradients that `is_grads_batched` has wrapped."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is no subclass, and none of PyTorch's transforms can be following it."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and torch.autograd.forward_ad._current_level < 0
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._functorch.is_legacy_batchedtensor(tensor)
+    )
+
+
+def is_observed() -> bool:
+    """Whether any dispatch mode is active."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+no_autocast = torch._C._DisableAutocast
+
+
+def stored_indices(matrix: torch.Tensor) -> torch.Tensor:
+    """A COO tensor's indices, whether or not it is coalesced."""
+    return matrix._indices()
+
+
+def stored_count(matrix: torch.Tensor) -> int:
+    """The number of entries in a COO tensor, or in each matrix of a compressed one."""
+    return matrix._nnz()
