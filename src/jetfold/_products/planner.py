@@ -75,16 +75,27 @@ def _identity(size: int) -> int:
     return size
 
 
-def plan(left: Operand, right: Operand, result: Labels, measure: Measure = _identity) -> Route:
+def plan(
+    left: Operand,
+    right: Operand,
+    result: Labels,
+    measure: Measure = _identity,
+    *,
+    follow_result: bool = False,
+) -> Route:
     """The cheapest route for the contraction of `left` and `right` into the labels `result`.
 
     One `mm` without a copy wins whenever it exists. No route repeats an operand in memory along an
     axis that the operand lacks. Sizes and strides may be multiples of a large prime that stands for
     a size known only at run time: `measure` maps such a size to a typical one for the costs.
+
+    Where it is free, the output's memory order follows the larger operand's, or with
+    `follow_result` the order of `result`. A label of size 1 may occur in one place only.
     """
-    sizes = dict(zip(left.labels + right.labels, left.shape + right.shape, strict=True))
+    sizes = dict.fromkeys(result, 1)
+    sizes.update(zip(left.labels + right.labels, left.shape + right.shape, strict=True))
     candidates = []
-    for grouping in _groupings(left, right, result, sizes):
+    for grouping in _groupings(left, right, result, sizes, follow_result):
         route = _route(left, right, result, sizes, grouping)
         if route.folds:
             return route
@@ -94,7 +105,7 @@ def plan(left: Operand, right: Operand, result: Labels, measure: Measure = _iden
 
 
 def _groupings(
-    left: Operand, right: Operand, result: Labels, sizes: dict[int, int]
+    left: Operand, right: Operand, result: Labels, sizes: dict[int, int], follow_result: bool
 ) -> Iterator[_Grouping]:
     long = [label for label in result if sizes[label] != 1]
     batch = tuple(label for label in long if label in left.labels and label in right.labels)
@@ -109,7 +120,11 @@ def _groupings(
         splits += [(rest, run, right_free) for rest, run in _runs(left, left_free)]
         splits += [(rest, left_free, run) for rest, run in _runs(right, right_free)]
 
-    swap = _prefers_swap(left, right, result, sizes, left_free, inner, right_free)
+    if follow_result:
+        free = [label for label in long if label not in batch]
+        swap = bool(free) and free[-1] in left_free and bool(right_free)
+    else:
+        swap = _prefers_swap(left, right, result, sizes, left_free, inner, right_free)
     for outer, rows, columns in splits:
         for order in _orders(left, right, inner):
             straight = _Grouping(outer, rows, order, columns, swap=False)
