@@ -45,12 +45,13 @@ def relative_error(got: Quantities, wanted: Quantities) -> float:
     """The largest |got - wanted| / |wanted| among the quantities, in the Euclidean norm.
 
     A quantity is judged as a whole because some of its tensors are pure rounding noise, such as the
-    gradient of a bias that a batch norm cancels. Other shapes or dtypes, and NaNs, give infinity.
+    gradient of a bias that a batch norm cancels. Other shapes, and NaNs, give infinity. Dtypes may
+    differ, since `torch.func.jvp` widens the tangent of a scalar times a Python float.
     """
 
-    def types(result: Quantities) -> list[list[tuple[torch.Size, torch.dtype]]]:
-        return [[(x.shape, x.dtype) for x in quantity] for quantity in result]
+    def shapes(result: Quantities) -> list[list[torch.Size]]:
+        return [[x.shape for x in quantity] for quantity in result]
 
-    if types(got) != types(wanted):
+    if shapes(got) != shapes(wanted):
         return math.inf
     return max(map(_relative_distance, got, wanted), default=0.0)

@@ -6,7 +6,13 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 
 from jetfold._bench.reading import Run, Timing, read
-from jetfold._bench.results import Kernel, check_writable, markdown, write_atomically
+from jetfold._bench.results import (
+    OUTSIDE_KERNELS,
+    Kernel,
+    check_writable,
+    markdown,
+    write_atomically,
+)
 
 COLUMNS = (
     *("model", "task", "speedup"),
@@ -61,11 +67,14 @@ def _kernel_changes(old: Mapping[str, Kernel], new: Mapping[str, Kernel]) -> lis
     slower = [name for name in ranked if growth[name] >= _SMALLEST_SHARE]
     more_often = [name for name in ranked if new[name].calls > old.get(name, absent).calls]
     shown = {*slower[:_KERNELS_SHOWN], *more_often[:_KERNELS_SHOWN]}
-    return [
-        f"`{name}` {growth[name]:+.0%}, {old.get(name, absent).calls} → {new[name].calls} calls"
-        for name in ranked
-        if name in shown
-    ]
+
+    def line(name: str) -> str:
+        if name == OUTSIDE_KERNELS:
+            return f"time outside kernels {growth[name]:+.0%}"
+        counts = f"{old.get(name, absent).calls} → {new[name].calls}"
+        return f"`{name}` {growth[name]:+.0%}, {counts} calls"
+
+    return [line(name) for name in ranked if name in shown]
 
 
 def _runs_more_kernels(old: Mapping[str, Kernel], new: Mapping[str, Kernel]) -> bool:

@@ -15,6 +15,8 @@ from jetfold._bench.results import FORMAT, OK, TABLE_COLUMNS, VERSION, Cell, Ker
 LARGEST_FILE = 16 << 20  # a profiled run of every workload takes about 3 MB
 _LONGEST_TIME = 1e100  # keeps sums of squares finite
 _TABLE_SAMPLES = 10  # a table does not say, and this is the default of both benchmarks
+_INVISIBLE = re.compile(r"[\ufeff\u200b]|\x1b\[[0-9;]*[mK]")  # marks, and a terminal's colours
+_FENCE = re.compile(r"^```\w*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def _decoded(data: bytes) -> str:
         return data.decode("utf-32", "replace")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", "replace")
-    if b"\0" in data[:64]:  # UTF-16 with no mark: ASCII has a zero in every second byte
+    if data[:64].count(0) >= 8:  # UTF-16 with no mark: ASCII has a zero in every second byte
         big_endian = data[0:64:2].count(0) > data[1:64:2].count(0)
         return data.decode("utf-16-be" if big_endian else "utf-16-le", "replace")
     try:
@@ -64,14 +66,15 @@ def _decoded(data: bytes) -> str:
 
 def _cells(line: str) -> list[str]:
     """A row's cells. A table that was copied from a rendered page has tabs in place of bars."""
-    cells = line.strip().strip("|").split("|") if "|" in line else line.strip().split("\t")
+    line = line.strip()
+    cells = line.removeprefix("|").removesuffix("|").split("|") if "|" in line else line.split("\t")
     return [" ".join(cell.split()).strip("*`") for cell in cells]
 
 
 def _rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
     """The place and the cells of each row under a results header. Prose is passed over."""
     columns: list[str] = []
-    in_table = False
+    fewest, in_table = 0, False
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         if not line or line.isspace():
             continue
@@ -79,10 +82,11 @@ def _rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
         names = [cell.casefold() for cell in cells]
         if set(TABLE_COLUMNS) <= set(names):
             columns, in_table = names, True
+            fewest = 1 + max(map(names.index, TABLE_COLUMNS))  # later columns may be left out
         elif not columns or all(re.fullmatch(r"[-:=+ ]*", cell) for cell in cells):
             continue
-        elif len(cells) == len(columns):
-            yield f"{path}:{number}", dict(zip(columns, cells, strict=True))
+        elif fewest <= len(cells) <= len(columns):
+            yield f"{path}:{number}", dict(zip(columns, cells, strict=False))
             in_table = True
         elif line.lstrip().startswith("|") or (in_table and len(cells) > 2):
             found = f"{len(cells)} cells where the header has {len(columns)}"
@@ -141,7 +145,7 @@ def _seconds(value: Any, place: str, may_be_zero: bool = False) -> float:
 
 def _timing(record: Any, place: str) -> Timing:
     model, task, backend, status = (
-        _member(record, name, str, place) for name in ("model", "task", "backend", "status")
+        _member(record, name, str, place).strip() for name in ("model", "task", "backend", "status")
     )
     cell = Cell(model, task, backend)
     if status != OK:
@@ -212,8 +216,9 @@ def read(path: Path) -> Run:
         raise InputError(f"{path}: {error.strerror}") from None
     if len(data) > LARGEST_FILE:
         raise InputError(f"{path}: is over {LARGEST_FILE >> 20} MiB, too large to be results")
-    text = _decoded(data).replace("\ufeff", "")
-    run = (_from_json if text.lstrip().startswith("{") else _from_table)(text, path)
+    text = _INVISIBLE.sub("", _decoded(data))
+    unfenced = _FENCE.sub("", text)
+    run = _from_json(unfenced, path) if unfenced.lstrip()[:1] == "{" else _from_table(text, path)
     if not run.timings:
         raise InputError(f"{path}: holds no results")
     return run

@@ -36,7 +36,7 @@ class Referee:
         error = self._error(contender.job, self.reference)
         verdict = f"differs from {self.reference.backend}"
         if not math.isfinite(error):
-            contender.fail(MISMATCH, f"{verdict} in shapes, dtypes or zeros, or one is not finite")
+            contender.fail(MISMATCH, f"{verdict} in shape, or one is all zero or not finite")
             return
         contender.cell.relative_error = error
         if error <= TOLERANCE:

@@ -4,7 +4,7 @@ import itertools
 import statistics
 from collections.abc import Iterable, Sequence
 
-from jetfold._bench.results import OK, Cell, Results, markdown
+from jetfold._bench.results import OK, OUTSIDE_KERNELS, Cell, Results, markdown
 from jetfold._bench.workload import FLOOR, JETFOLD, JIT
 
 OURS = (JETFOLD, JIT)
@@ -50,7 +50,8 @@ def _hottest_kernels(cell: Cell) -> str:
     kernels = cell.kernels or {}
     total = sum(kernel.seconds for kernel in kernels.values()) or 1.0
     return ", ".join(
-        f"{name} {kernel.seconds / total:.0%} ({kernel.calls} calls)"
+        f"{name} {kernel.seconds / total:.0%}"
+        + ("" if name == OUTSIDE_KERNELS else f" ({kernel.calls} calls)")
         for name, kernel in itertools.islice(kernels.items(), 3)
     )
 
@@ -89,8 +90,8 @@ def contest_report(cells: Sequence[Cell]) -> str:
 def conditions(results: Results) -> str:
     machine, settings = results.environment, results.settings
     return (
-        f"{machine['gpu'] or machine['processor']}, {settings['num_threads']} threads, "
-        f"torch {machine['versions']['torch']}, size {settings['size']}, "
+        f"{machine['gpu'] or machine['processor']}, threads: {settings['num_threads']}, "
+        f"torch {machine['versions']['torch']}, size: {settings['size']}, "
         f"median of {settings['num_iters']}"
     )
 
@@ -106,6 +107,7 @@ def _entry(cell: Cell | None) -> str:
 def summary(results: Results) -> str:
     """The whole run in one table, with the geometric mean and the cells where jetfold loses."""
     backends = list(dict.fromkeys(cell.backend for cell in results.cells))
+    backends.sort(key=lambda backend: (backend in OURS, backend == JIT))
     modes = [mode for mode in OURS if mode in backends]
     rows, best = [], {}
     for cells in contests(results.cells):

@@ -16,6 +16,7 @@ from jetfold._bench.workload import AUTOGRAD, FUNC
 FORMAT, VERSION = "jetfold-bench", 1
 TABLE_COLUMNS = ("model", "task", "mean", "var")
 OK, FAILED, MISMATCH, OUT_OF_MEMORY = "ok", "failed", "mismatch", "out of memory"
+OUTSIDE_KERNELS = "(outside kernels)"  # in a profile, the time of Python and of other libraries
 
 
 class Kernel(NamedTuple):

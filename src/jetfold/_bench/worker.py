@@ -18,13 +18,13 @@ from jetfold._bench import registry
 from jetfold._bench.agreement import quantities
 from jetfold._bench.errors import describe
 from jetfold._bench.memory import PeakMeter
-from jetfold._bench.results import FAILED, OK, OUT_OF_MEMORY, Kernel
+from jetfold._bench.results import FAILED, OK, OUT_OF_MEMORY, OUTSIDE_KERNELS, Kernel
 from jetfold._bench.workload import Settings, synchronize
 
-OUTSIDE_KERNELS = "(outside kernels)"
 SHORTEST_SAMPLE = (
     0.1  # seconds; a shorter call is repeated, so that the change of turn is lost in it
 )
+_MOST_PROFILED_CALLS = 10  # a short call is averaged, but reading many events back is slow
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Session:
         _seed(job.settings.seed)
         self.call = workload.prepare(job.task, job.backend, job.settings)
         synchronize(job.settings.device)
+        self.calls_per_sample = 1
         self.meter = PeakMeter(job.settings.device)
 
     def warm_up(self, result_file: Path | None) -> float:
@@ -75,6 +76,7 @@ class Session:
             self.call()
             synchronize(self.settings.device)
             calls, seconds = calls + 1, time.perf_counter() - start
+        self.calls_per_sample = calls
         return seconds / calls
 
     def peak_bytes(self) -> int | None:
@@ -83,12 +85,12 @@ class Session:
     def profile(self, trace_file: Path | None) -> dict[str, Kernel]:
         on_gpu = self.settings.device != "cpu"
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
-        with (
-            torch.profiler.profile(activities=activities, acc_events=True) as profiler,
-            torch.profiler.record_function(OUTSIDE_KERNELS),
-        ):
-            self.call()
-            synchronize(self.settings.device)
+        calls = min(self.calls_per_sample, _MOST_PROFILED_CALLS)
+        with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
+            for _ in range(calls):
+                with torch.profiler.record_function(OUTSIDE_KERNELS):
+                    self.call()
+                    synchronize(self.settings.device)
         if trace_file is not None:
             profiler.export_chrome_trace(str(trace_file))
         kernels = {}
@@ -96,7 +98,7 @@ class Session:
             # On a GPU each kernel's time is also charged to the operation that launched it.
             if event.device_type.name == "CPU":
                 spent = event.self_device_time_total if on_gpu else event.self_cpu_time_total
-                kernels[event.key] = Kernel(event.count, max(spent, 0) / 1e6)
+                kernels[event.key] = Kernel(round(event.count / calls), max(spent, 0) / calls / 1e6)
         return dict(sorted(kernels.items(), key=lambda item: -item[1].seconds))
 
 
@@ -111,6 +113,7 @@ def _set_up_process(settings: Settings) -> None:
     with contextlib.suppress(OSError):  # if the kernel must kill, let it be a worker
         Path("/proc/self/oom_score_adj").write_text("1000")
     os.dup2(2, 1)  # what a workload prints stays out of the report
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
     warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
     torch.set_num_threads(settings.num_threads)
     torch.set_num_interop_threads(settings.num_threads)

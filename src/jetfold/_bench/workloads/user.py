@@ -1,12 +1,11 @@
 """A workload from a user's file, which defines `workload(device)`."""
 
-import importlib.machinery
-import importlib.util
 import re
 import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -25,15 +24,15 @@ _CONVENTION = "`workload(device)` must return a function and a tuple of its tens
 def _import_builder(path: Path) -> Callable[[torch.device], Any]:
     if not path.is_file():
         raise InputError(f"{path}: no such file. To pick a built-in model, use --model-filter")
-    loader = importlib.machinery.SourceFileLoader(f"jetfold_workload_{path.stem}", str(path))
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader))
+    module = ModuleType(f"jetfold_workload_{path.stem}")
     module.__file__ = str(path)
-    sys.modules[loader.name] = module  # dataclasses and pickle look modules up by name
+    sys.modules[module.__name__] = module  # dataclasses and pickle look modules up by name
     folder = str(path.resolve().parent)
     if folder not in sys.path:  # like a script, the file can import its neighbours
         sys.path.append(folder)
     try:
-        loader.exec_module(module)
+        # An import could take stale bytecode for a file that was edited between two runs.
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(path)]

@@ -1,0 +1,69 @@
+"""jetfold's cells agree with a peer's, in every family."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from jetfold._bench import registry
+from jetfold._bench.agreement import quantities, relative_error
+from jetfold._bench.workload import Settings
+from jetfold._bench.workloads import operators, products
+from jetfold._bench.workloads.tasks import ALL_TASKS, FAST_TASKS
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+
+
+def assert_agrees(workload, task, backend="jetfold"):
+    results = []
+    for name in (backend, workload.backends[0]):
+        torch.manual_seed(0)
+        results.append(quantities(workload.prepare(task, name, Settings())()))
+    assert relative_error(*results) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        *((name, task) for name in ("ppl_simple_reg", "ppl_robust_reg") for task in ALL_TASKS),
+        *(("multiheadattn", task) for task in FAST_TASKS),
+        ("log_density", "grad"),
+        ("log_density", "hessian"),
+        ("per_sample_cnn", "vmap_grad"),
+        ("per_sample_transformer", "vmap_grad"),
+        ("unrolled_3k", "grad"),
+    ],
+)
+def test_small_workloads(name, task):
+    assert_agrees(registry.workloads()[name], task)
+
+
+def test_jit():
+    assert_agrees(registry.workloads()["ppl_simple_reg"], "vhp", "jetfold-jit")
+
+
+@pytest.mark.parametrize("task", ["forward", "backward"])
+@pytest.mark.parametrize("name", operators.PROBLEMS)
+def test_operators(name, task):
+    problem = operators.PROBLEMS[name]
+    widths = (min(problem.widths[0], 3), 6, 5, problem.widths[-1])
+    reduced = dataclasses.replace(problem, widths=widths, points=7)
+    assert_agrees(operators.operator_workload(name, reduced), task)
+
+
+@pytest.mark.parametrize("task", ["forward", "backward"])
+def test_products(task):
+    operands = products.Operand((2, 4)), products.Operand((5, 4, 3), (3, 15, 1))
+    assert_agrees(products.matmul_workload("small", *operands), task)
+    for workload in products.sparse_workloads(size=20, entries=60, rank=3):
+        assert_agrees(workload, task)
+
+
+def test_a_users_file_runs_on_the_default_back_ends(measure, workload_file):
+    path = workload_file("def workload(device): return lambda x: x.sin().prod(), torch.rand(3)")
+    cells = measure(path, "--backend-filter=", "--task-filter=vhp")
+    assert [(cell["backend"], cell["status"]) for cell in cells] == [
+        ("autograd", "ok"),
+        ("torch.func", "ok"),
+        ("jetfold", "ok"),
+    ]
