@@ -79,12 +79,12 @@ CASES = {
     "rows over a batch": lambda new: (new(40, 8, 1, 50), new(8, 50, 50)),
     "matrix times vectors": lambda new: (new(128, 128), new(24, 128, 1)),
     "permuted columns": lambda new: (new(64, 64), new(64, 100, 3).transpose(0, 1)),
-    "odd unit stride": lambda new: (new(48, 128).as_strided((48, 1, 128), (128, 7, 1)), new(128, 128)),
+    "odd unit stride": lambda new: (new(48, 96).as_strided((48, 1, 96), (96, 7, 1)), new(96, 96)),
     "transposed batch": lambda new: (new(4, 32, 128).transpose(0, 1), new(128, 128)),
     "vector times batch": lambda new: (new(300), new(300, 20, 10).transpose(0, 1)),
     "matrix over a wide batch": lambda new: (new(16, 16), new(10, 16, 400)),
     "expanded matrix": lambda new: (new(30, 4, 64), new(64, 64).expand(30, 64, 64)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.usefixtures("either_size")

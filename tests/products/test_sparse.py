@@ -154,11 +154,12 @@ def test_gradients_accumulate_in_a_sparse_leaf(layout):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_rounds_once(dtype):
-    mask, matrix = random_sparse((6, 400), 2000, torch.sparse_csr, dtype)
-    a, b = randn(6, 300, dtype=dtype), randn(300, 400, dtype=dtype)
-    assert_close(sddmm(matrix, a, b), (a.double() @ b.double())[mask].to(dtype))
-    exact = matrix.to_dense().double() @ b.t().double()
-    assert_close(spmm(matrix, matrix.values(), b.t()), exact.to(dtype))
+    mask, matrix = random_sparse((6, 400), 2000, torch.sparse_csr)
+    # These sums are exact in float32, and far too large to be exact in half precision.
+    a, b, values = (torch.randint(16, shape).double() for shape in ((6, 300), (300, 400), (2000,)))
+    assert torch.equal(sddmm(matrix, a.to(dtype), b.to(dtype)), (a @ b)[mask].to(dtype))
+    exact = densify(mask, values) @ b.t()
+    assert torch.equal(spmm(matrix, values.to(dtype), b.t().to(dtype)), exact.to(dtype))
 
 
 def test_autocast_changes_nothing():

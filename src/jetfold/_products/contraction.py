@@ -1,5 +1,6 @@
 """Planned contractions of real tensors, and their derivatives, which are contractions too."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from torch import Tensor
 from jetfold import _torch
 from jetfold._products import kernels
 from jetfold._products.planner import Fold, Labels, Operand, Route, plan
+
+Product = Callable[[Tensor, Tensor], Tensor]
 
 # A copy runs at memory speed if it keeps together at least this many neighbouring elements.
 _STREAM = 8
@@ -45,14 +48,12 @@ class Recipe(NamedTuple):
     unfolded: tuple[int, ...] | None
     permutation: tuple[int, ...] | None
 
-    def run(self, left: Tensor, right: Tensor, *, recorded: bool) -> Tensor:
-        """The contraction. If `recorded`, it uses only operations that autograd can follow."""
+    def run(self, left: Tensor, right: Tensor, kernel: Product) -> Tensor:
+        """The contraction, where `kernel` multiplies two matrices or two batches of them."""
         route, first, second, unfolded, permutation = self
-        a, b = (first(right), second(left)) if route.swap else (first(left), second(right))
-        if route.kernel == "mm":
-            output = torch.mm(a, b) if recorded else kernels.mm(a, b)
-        else:
-            output = torch.bmm(a, b) if recorded else kernels.bmm(a, b)
+        if route.swap:
+            left, right = right, left
+        output = kernel(first(left), second(right))
         if unfolded is not None:
             output = output.view(unfolded)
         return output if permutation is None else output.permute(permutation)
@@ -116,7 +117,23 @@ def _copy_rank(operand: Operand, axis: int) -> tuple[int, int]:
     return -min(operand.shape[axis], _STREAM), operand.strides[axis]
 
 
-def repeats(tensor: Tensor) -> bool:
+def stock_kernel(a: Tensor, b: Tensor) -> Tensor:
+    """PyTorch's own kernel, which autograd can follow."""
+    return torch.mm(a, b) if a.ndim == 2 else torch.bmm(a, b)
+
+
+def planned_kernel(a: Tensor, b: Tensor) -> Tensor:
+    """The fastest kernel, with planned gradients."""
+    start = 3 - a.ndim
+    left, right, result = (0, 1, 2)[start:], (0, 2, 3)[start:], (0, 1, 3)[start:]
+    return contract(a, b, left, right, result, result)
+
+
+def _fastest_kernel(a: Tensor, b: Tensor) -> Tensor:
+    return kernels.mm(a, b) if a.ndim == 2 else kernels.bmm(a, b)
+
+
+def _repeats(tensor: Tensor) -> bool:
     """Whether `tensor` is expanded along some axis."""
     strides = tensor.stride()
     return 0 in strides and any(
@@ -133,7 +150,7 @@ def contract(
     """
     if not (_torch.is_ordinary(a) and _torch.is_ordinary(b)):
         # A backward pass under `is_grads_batched` or forward-mode AD: PyTorch must see each step.
-        return _planned(a, b, left, right, result, order).run(a, b, recorded=True)
+        return _planned(a, b, left, right, result, order).run(a, b, stock_kernel)
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
         output: Tensor = _Contract.apply(a, b, left, right, result, order)
         return output
@@ -151,10 +168,11 @@ def _planned(
 def _evaluate(
     a: Tensor, b: Tensor, left: Labels, right: Labels, result: Labels, order: Labels
 ) -> Tensor:
-    if (repeats(a) or repeats(b)) and a.numel() and b.numel():
+    if (_repeats(a) or _repeats(b)) and a.numel() and b.numel():
         return _evaluate_repeated(a, b, left, right, result, order)
     # Dispatch modes, such as the FLOP counter, do not know oneDNN's operation.
-    return _planned(a, b, left, right, result, order).run(a, b, recorded=_torch.is_observed())
+    kernel = stock_kernel if _torch.is_observed() else _fastest_kernel
+    return _planned(a, b, left, right, result, order).run(a, b, kernel)
 
 
 def _evaluate_repeated(

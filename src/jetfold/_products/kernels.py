@@ -65,7 +65,10 @@ def mm(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = No
 
 
 def bmm(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    """`torch.bmm`, without its slow path for a vector whose axis of size 1 has an odd stride."""
+    """`torch.bmm`, without its slow paths for outer products and for odd strides of unit axes."""
+    if a.shape[2] == 1 and a.is_floating_point():
+        out = a.new_empty((*a.shape[:2], b.shape[2])) if out is None else out
+        return torch.mul(a, b, out=out)
     return torch.bmm(_addressable(a), _addressable(b), out=out)
 
 

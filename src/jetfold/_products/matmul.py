@@ -1,7 +1,6 @@
 """`torch.matmul`'s meaning on the contraction planner's routes."""
 
-from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 
 import torch
@@ -9,10 +8,16 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._products import kernels
-from jetfold._products.contraction import Recipe, contract, recipe
-from jetfold._products.planner import Operand
+from jetfold._products.contraction import (
+    Product,
+    Recipe,
+    contract,
+    planned_kernel,
+    recipe,
+    stock_kernel,
+)
+from jetfold._products.planner import Operand, Route
 
-Product = Callable[[Tensor, Tensor], Tensor]
 Sizes = tuple[int, ...]
 
 _ROWS, _INNER, _COLUMNS = -1, -2, -3
@@ -95,36 +100,40 @@ def _choose(shape_a: Sizes, strides_a: Sizes, shape_b: Sizes, strides_b: Sizes) 
     left, right, result = labelled
     a, b = Operand(left, shape_a, strides_a), Operand(right, shape_b, strides_b)
     steps = recipe(a, b, result, result)
+    order = result
+    if not _is_torchs_route(a, b, steps) and _should_turn(steps):
+        order = _turned(a, b, result, steps.route)
+        steps = recipe(a, b, result, order)
     route = steps.route
 
-    def planned(a: Tensor, b: Tensor) -> Tensor:
-        return contract(a, b, left, right, result, result)
+    planned = partial(contract, left=left, right=right, result=result, order=order)
+    if _is_expanded(a) or _is_expanded(b):
+        return planned
 
-    def recorded(a: Tensor, b: Tensor) -> Tensor:
-        return steps.run(a, b, recorded=True)
+    (*_, m, n), k = route.product, route.first.shape[-1]
+    is_heavy = prod(route.product) * k >= _MIN_MULTIPLIES
+    is_large = is_heavy or prod(shape_a) + prod(shape_b) + prod(route.product) >= _MIN_ELEMENTS
+    if route.kernel == "mm":
+        beats_blas = is_heavy and kernels.prefers_onednn(m, k, n, torch.float32, _CPU)
+    else:
+        beats_blas = is_large and k == 1
+    if _is_torchs_route(a, b, steps) and not beats_blas:
+        return None
 
     def broadcast(a: Tensor, b: Tensor) -> Tensor:
         matrix = a if (route.first.expand is None) == route.swap else b
-        if matrix.requires_grad and torch.is_grad_enabled():
+        if is_large or (matrix.requires_grad and torch.is_grad_enabled()):
             return planned(a, b)
-        return steps.run(a, b, recorded=True)
+        return steps.run(a, b, stock_kernel)
 
-    (*_, m, n), k = route.product, route.first.shape[-1]
-    elements = prod(shape_a) + prod(shape_b) + prod(route.product)
-    is_large = elements >= _MIN_ELEMENTS or prod(route.product) * k >= _MIN_MULTIPLIES
-    if _is_expanded(a) or _is_expanded(b):
-        return planned
-    if (
-        route.kernel == "mm"
-        and m * k * n >= _MIN_MULTIPLIES
-        and kernels.prefers_onednn(m, k, n, torch.float32, _CPU)
-    ):
-        return planned
-    if _is_torchs_route(a, b, steps):
-        return None
-    if is_large:
-        return planned
-    return broadcast if route.first.expand or route.second.expand else recorded
+    if route.first.expand or route.second.expand:
+        return broadcast
+    if not is_large:
+        return partial(steps.run, kernel=stock_kernel)
+    if route.first.copies or route.second.copies:
+        # With the copy in autograd's sight, the backward pass reuses it.
+        return partial(steps.run, kernel=planned_kernel)
+    return planned
 
 
 def _label(shape_a: Sizes, shape_b: Sizes) -> tuple[Sizes, Sizes, Sizes] | None:
@@ -143,6 +152,24 @@ def _label(shape_a: Sizes, shape_b: Sizes) -> tuple[Sizes, Sizes, Sizes] | None:
     rows = (_ROWS,) if len(shape_a) > 1 else ()
     columns = (_COLUMNS,) if len(shape_b) > 1 else ()
     return (*left, *rows, _INNER), (*right, _INNER, *columns), (*range(rank), *rows, *columns)
+
+
+def _should_turn(steps: Recipe) -> bool:
+    """Whether to give up the result's own memory order, because BLAS prefers long output rows.
+
+    Rows that do not fill a vector register are three times slower. Otherwise the loss is about a
+    tenth, and worth avoiding only where the result is out of order in any case.
+    """
+    route = steps.route
+    m, n = route.product[-2:]
+    is_scattered = route.kernel == "bmm" and route.swap and steps.permutation is not None
+    return n > 1 and m >= 64 and (n < 16 or (is_scattered and m >= 8 * n))
+
+
+def _turned(a: Operand, b: Operand, result: Sizes, route: Route) -> Sizes:
+    """The result's labels, with those of the kernel's first operand innermost."""
+    second = a if route.swap else b
+    return tuple(sorted(result, key=lambda label: label not in second.labels))
 
 
 def _is_expanded(operand: Operand) -> bool:

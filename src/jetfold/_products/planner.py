@@ -129,7 +129,9 @@ def _groupings(
         for order in _orders(left, right, inner):
             straight = _Grouping(outer, rows, order, columns, swap=False)
             swapped = _Grouping(outer, columns, order, rows, swap=True)
-            yield from (swapped, straight) if swap else (straight, swapped)
+            # With a vector, both give the same layout, and `bmm` is faster with the vector first.
+            flips = bool(rows) if outer and not (rows and columns) else swap
+            yield from (swapped, straight) if flips else (straight, swapped)
 
 
 def _stride(operand: Operand, label: int) -> int:

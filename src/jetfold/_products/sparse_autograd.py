@@ -61,7 +61,7 @@ def entries(pattern: Pattern, matrix: Tensor) -> Tensor:
 
 
 def project(pattern: Pattern, matrix: Tensor) -> Tensor:
-    """The elements of a dense `matrix`, or a sparse one of any pattern, at the pattern's positions."""
+    """The elements of a dense `matrix`, or a sparse one of any pattern, on `pattern`."""
     if matrix.layout != torch.strided and matrix.dense_dim():
         matrix = matrix.to_dense()
     if matrix.layout == torch.strided:

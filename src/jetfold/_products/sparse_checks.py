@@ -45,7 +45,8 @@ def check_dtypes(where: str, **operands: Tensor) -> None:
     (first, a), (second, b) = operands.items()
     if a.dtype != b.dtype:
         raise RuntimeError(
-            f"{where}: `{first}` and `{second}` must have the same dtype, not {a.dtype} and {b.dtype}"
+            f"{where}: `{first}` and `{second}` must have the same dtype, "
+            f"not {a.dtype} and {b.dtype}"
         )
     if not (a.dtype.is_floating_point or a.dtype.is_complex):
         raise RuntimeError(f"{where}: the dtype must be floating-point or complex, not {a.dtype}")

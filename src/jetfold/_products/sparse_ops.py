@@ -1,7 +1,7 @@
 """The sparse kernels as PyTorch operators on dense tensors, which tracers and Inductor can see.
 
-`offsets` and `index` are a CSR pattern's two index tensors, or None and a COO pattern's one. `shape`
-leaves out the leading axes that the index tensors show, so it holds no size of a mapped axis.
+`offsets` and `index` are a CSR pattern's two index tensors, or None and a COO pattern's one.
+`shape` leaves out the leading axes that the index tensors show, so it holds no mapped axis.
 """
 
 import torch
@@ -14,6 +14,7 @@ _library = torch.library.Library("jetfold", "FRAGMENT")
 _PATTERN = "Tensor? offsets, Tensor index, SymInt[] shape"
 _library.define(f"sddmm({_PATTERN}, Tensor left, Tensor right) -> Tensor")
 _library.define(f"spmm({_PATTERN}, Tensor values, Tensor dense, bool transposed) -> Tensor")
+_library.define(f"positions({_PATTERN}) -> Tensor")
 
 
 def sddmm(indices: Indices, shape: Shape, left: Tensor, right: Tensor) -> Tensor:
@@ -27,6 +28,12 @@ def spmm(indices: Indices, shape: Shape, values: Tensor, dense: Tensor, transpos
     operator = torch.ops.jetfold.spmm.default
     product: Tensor = operator(*_padded(indices), shape, values, dense, transposed)
     return product
+
+
+def positions(indices: Indices, shape: Shape) -> Tensor:
+    """The checked int64 coordinates of the entries along the axes of `shape`, stacked as in COO."""
+    stacked: Tensor = torch.ops.jetfold.positions.default(*_padded(indices), shape)
+    return stacked
 
 
 def _padded(indices: Indices) -> tuple[Tensor | None, Tensor]:
@@ -77,6 +84,21 @@ def _fake_spmm(
     return dense.new_empty((*dense.shape[:-2], shape[-1 if transposed else -2], dense.shape[-1]))
 
 
-for _name, _kernel, _fake in ("sddmm", _sddmm, _fake_sddmm), ("spmm", _spmm, _fake_spmm):
+def _positions(offsets: Tensor | None, index: Tensor, shape: Shape) -> Tensor:
+    pattern = pattern_from(offsets, index, shape)
+    axes = pattern.coordinates()[-len(shape) :]
+    return torch.stack([axis.view(pattern.values_shape) for axis in axes], -2)
+
+
+def _fake_positions(offsets: Tensor | None, index: Tensor, shape: Shape) -> Tensor:
+    leading = index.shape[: leading_rank(_unpadded(offsets, index))]
+    return index.new_empty((*leading, len(shape), index.shape[-1]), dtype=torch.int64)
+
+
+for _name, _kernel, _fake in (
+    ("sddmm", _sddmm, _fake_sddmm),
+    ("spmm", _spmm, _fake_spmm),
+    ("positions", _positions, _fake_positions),
+):
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"jetfold::{_name}", _fake, lib=_library)
