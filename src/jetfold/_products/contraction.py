@@ -152,7 +152,7 @@ def contract(
         # A backward pass under `is_grads_batched` or forward-mode AD: PyTorch must see each step.
         return _planned(a, b, left, right, result, order).run(a, b, stock_kernel)
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
-        output: Tensor = _Contract.apply(a, b, left, right, result, order)
+        output: Tensor = _Contract.apply(a, b, left, right, result, order)  # type: ignore[no-untyped-call]
         return output
     return _evaluate(a, b, left, right, result, order)
 

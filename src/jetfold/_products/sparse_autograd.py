@@ -31,14 +31,14 @@ def indices_of(matrix: Tensor) -> Indices:
 def sddmm(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     if _torch.is_batched_grad(left) or _torch.is_batched_grad(right):
         return sparse_ops.sddmm(pattern.indices, _trailing(pattern), left, right)
-    values: Tensor = _Sddmm.apply(pattern, left, right)
+    values: Tensor = _Sddmm.apply(pattern, left, right)  # type: ignore[no-untyped-call]
     return values
 
 
 def spmm(pattern: Pattern, values: Tensor, dense: Tensor, transposed: bool = False) -> Tensor:
     if _torch.is_batched_grad(values) or _torch.is_batched_grad(dense):
         return sparse_ops.spmm(pattern.indices, _trailing(pattern), values, dense, transposed)
-    product: Tensor = _Spmm.apply(pattern, values, dense, transposed)
+    product: Tensor = _Spmm.apply(pattern, values, dense, transposed)  # type: ignore[no-untyped-call]
     return product
 
 
@@ -48,7 +48,7 @@ def _trailing(pattern: Pattern) -> Shape:
 
 def assemble(pattern: Pattern, values: Tensor) -> Tensor:
     """A new sparse tensor with these values on the pattern, which if COO must be coalesced."""
-    matrix: Tensor = _Assemble.apply(pattern, values)
+    matrix: Tensor = _Assemble.apply(pattern, values)  # type: ignore[no-untyped-call]
     if pattern.is_csr and matrix.requires_grad:
         matrix.__class__ = CsrTensor
     return matrix
@@ -56,7 +56,7 @@ def assemble(pattern: Pattern, values: Tensor) -> Tensor:
 
 def entries(pattern: Pattern, matrix: Tensor) -> Tensor:
     """The values of a CSR or coalesced COO tensor that has this pattern."""
-    values: Tensor = _Entries.apply(pattern, matrix)
+    values: Tensor = _Entries.apply(pattern, matrix)  # type: ignore[no-untyped-call]
     return values
 
 
