@@ -12,10 +12,11 @@ from typing import Any
 from jetfold._bench.errors import InputError, abridged
 from jetfold._bench.results import FORMAT, OK, TABLE_COLUMNS, VERSION, Cell, Kernel
 
-LARGEST_FILE = 16 << 20  # a profiled run of every workload takes about 3 MB
+LARGEST_FILE = 16 << 20  # bytes of JSON; a profiled cell takes some kilobytes
+LARGEST_TABLE = 1 << 20  # characters, enough for over ten thousand rows
 _LONGEST_TIME = 1e100  # keeps sums of squares finite
 _TABLE_SAMPLES = 10  # a table does not say, and this is the default of both benchmarks
-_INVISIBLE = re.compile(r"[\ufeff\u200b]|\x1b\[[0-9;]*[mK]")  # marks, and a terminal's colours
+_INVISIBLE = re.compile(r"[\0\ufeff\u200b]|\x1b\[[0-9;]*[mK]")  # marks, and a terminal's colours
 _FENCE = re.compile(r"^```\w*", re.MULTILINE)
 
 
@@ -83,7 +84,7 @@ def _rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
         if set(TABLE_COLUMNS) <= set(names):
             columns, in_table = names, True
             fewest = 1 + max(map(names.index, TABLE_COLUMNS))  # later columns may be left out
-        elif not columns or all(re.fullmatch(r"[-:=+ ]*", cell) for cell in cells):
+        elif not columns or all(re.fullmatch(r"[-:=+ ]*", cell) for cell in cells[:fewest]):
             continue
         elif fewest <= len(cells) <= len(columns):
             yield f"{path}:{number}", dict(zip(columns, cells, strict=False))
@@ -111,6 +112,8 @@ def _number(row: dict[str, str], column: str, place: str) -> float:
 
 
 def _from_table(text: str, path: Path) -> Run:
+    if len(text) > LARGEST_TABLE:
+        raise InputError(f"{path}: is over {LARGEST_TABLE >> 20} MiB, too large to be a table")
     run = Run()
     for place, row in _rows(text, path):
         for column in ("model", "task"):
@@ -217,6 +220,8 @@ def read(path: Path) -> Run:
     if len(data) > LARGEST_FILE:
         raise InputError(f"{path}: is over {LARGEST_FILE >> 20} MiB, too large to be results")
     text = _INVISIBLE.sub("", _decoded(data))
+    if not text.strip():
+        raise InputError(f"{path}: is empty")
     unfenced = _FENCE.sub("", text)
     run = _from_json(unfenced, path) if unfenced.lstrip()[:1] == "{" else _from_table(text, path)
     if not run.timings:
