@@ -19,6 +19,7 @@ try:
     _push_function, _pop_function = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
     _Exclude, _SetExcluded = _C._ExcludeDispatchKeyGuard, _C._SetExcludeDispatchKeyGuard
     _FunctionBase: Any = torch.autograd.function._SingleLevelFunction
+    Unobserved: Callable[[], Any] = _C.DisableTorchFunction
     make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
     no_torch_function: Any = _C._disabled_torch_function_impl
     autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled

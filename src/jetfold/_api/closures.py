@@ -1,0 +1,205 @@
+"""`vjp` and `linearize`, which give a function that outlives the trace."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jetfold import _primitives as p
+from jetfold import _torch
+from jetfold._api import arguments
+from jetfold._api.arguments import Function
+from jetfold._api.cache import new_trace, program_for, traced
+from jetfold._api.derivatives import Recorded, record
+from jetfold._config import config
+from jetfold._graph import Graph, Node, ancestors, leaf, substitute
+from jetfold._rewrites.markers import drop_markers
+from jetfold._runtime.executable import Call, Executable
+from jetfold._runtime.memory import nbytes
+from jetfold._runtime.program import Program
+from jetfold._runtime.residuals import residuals, resumed
+from jetfold._tracing import tape
+from jetfold._tracing.placeholder import escaped, placeholder
+from jetfold._tracing.session import Session, unflatten
+from jetfold._tracing.trace import Trace
+from jetfold._transforms.forward import push
+from jetfold._transforms.reverse import pull
+
+LinearMap = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class _Inlined(tape.Step):
+    """A finished graph, as a step of a later tape."""
+
+    graph: Graph
+    count: int
+
+    def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
+        return substitute(self.graph.outputs, dict(zip(self.graph.inputs, operands, strict=True)))
+
+    def apply(self, trace: Trace, tensors: Sequence[Tensor]) -> list[Tensor]:
+        operands = tuple(map(trace.value_of, tensors))
+        first = trace.record(self, operands, trace.flags_of(operands))
+        return [
+            trace.result(first + i, tape.dense(y.type)) for i, y in enumerate(self.graph.outputs)
+        ]
+
+
+class _Linearised:
+    """A program's derivative between its first inputs and its first outputs, in either direction."""
+
+    def __init__(self, program: Program, inputs: int, outputs: int, reverse: bool) -> None:
+        self.program = program
+        xs, ys = program.graph.inputs[:inputs], program.graph.outputs[:outputs]
+        if reverse:
+            self.vectors = [leaf(y.type) for y in ys]
+            gradients = pull(ys, self.vectors, xs)
+            results = [p.or_zeros(g, x.type) for g, x in zip(gradients, xs, strict=True)]
+        else:
+            self.vectors = [leaf(x.type) for x in xs]
+            tangents = push(ys, dict(zip(xs, self.vectors, strict=True)))
+            results = [p.or_zeros(t, y.type) for t, y in zip(tangents, ys, strict=True)]
+        self.step = _Inlined(Graph([*program.graph.inputs, *self.vectors], results), len(results))
+        self.nodes = ancestors(drop_markers(results))
+
+    @functools.cached_property
+    def split(self) -> tuple[Executable, Executable, int]:
+        """The forward pass with its residuals, the linear pass from them, and their bytes."""
+        forward, later = self.program.forward.graph, drop_markers(self.step.graph.outputs)
+        kept = residuals(forward.outputs, later)
+        first = Graph(forward.inputs, [*forward.outputs, *kept])
+        second = resumed(forward.inputs, kept, self.vectors, later)
+        size = sum(Call().weigh(nbytes(node.type)) for node in kept)
+        return (
+            Executable(first, tiled=False, owned=len(forward.outputs)),
+            Executable(second, tiled=False),
+            int(size),
+        )
+
+
+def _outermost(
+    body: Callable[[Trace, list[Tensor]], Recorded], primals: list[Tensor], reverse: bool
+) -> tuple[Recorded, Any, LinearMap]:
+    """Run the function now, and keep what the linear map will read."""
+    found: list[Recorded] = []
+
+    def run(trace: Trace) -> Any:
+        with _torch.Unobserved():  # an argument is not the tensor that the function closes over
+            refs = [trace.input(primal) for primal in primals]
+        recorded = body(trace, [placeholder(ref) for ref in refs])
+        found.append(recorded._replace(value=None, aux=None))
+        own = [
+            trace.result(v, tape.dense(t))
+            for v, t in zip(recorded.outputs, recorded.types, strict=True)
+        ]
+        return unflatten(own, recorded.spec), recorded.aux
+
+    session = Session(new_trace(), run)
+    program, numbers = program_for(session.job)
+    tensors = [*session.protected(session.job.tensors, session.targets, always=True), *numbers]
+    key = (len(primals), len(found[0].outputs), reverse)
+    versions, call = [_torch.version(x) for x in tensors], Call(None, session.job.chunk)
+    tracked = any(x.requires_grad for x in tensors)
+
+    if program.checked:  # a later derivative could not fall back on the nesting as written
+        program = program.literal()
+    if key not in program.derived:
+        program.derived[key] = _Linearised(program, *key)
+    linearised: _Linearised = program.derived[key]
+    kept = None
+    if (tracked and torch.is_grad_enabled()) or linearised.split[2] > config.memory_budget:
+        results = program(tensors, call)
+    else:
+        results = linearised.split[0](tensors, call)
+        results, kept = results[: len(program.graph.outputs)], results[len(program.graph.outputs) :]
+
+    def linear_map(vectors: Sequence[Tensor]) -> Sequence[Tensor]:
+        differentiable = torch.is_grad_enabled() and (
+            tracked or any(v.requires_grad for v in vectors)
+        )
+        direct = kept is not None and not differentiable and not _torch.is_tracing()
+        read = set(linearised.split[1].nodes if direct else linearised.nodes)
+        for node, tensor, version in zip(program.graph.inputs, tensors, versions, strict=True):
+            if node in read and _torch.version(tensor) != version:
+                raise RuntimeError(
+                    "one of the variables needed for this derivative has been modified by an "
+                    f"inplace operation: a tensor of shape {list(tensor.shape)}."
+                )
+        if direct and kept is not None:
+            return linearised.split[1]([*tensors, *kept, *vectors], call)
+        results: list[Tensor] = traced(
+            lambda trace: linearised.step.apply(trace, [*tensors, *vectors])
+        )
+        return results
+
+    return found[0], session.finish(results, session.targets), linear_map
+
+
+def _linearise(
+    api: str, func: Function, primals: tuple[Any, ...], has_aux: bool
+) -> tuple[Any, Any, Callable[[Any], Any]]:
+    """The value, the aux, and the linear map on trees."""
+    reverse = api == "vjp"
+    leaves, spec = arguments.inputs_of(api, primals, ValueError if reverse else RuntimeError)
+
+    def body(trace: Trace, xs: list[Tensor]) -> Recorded:
+        f = lambda variables: func(*unflatten(variables, spec))
+        return record(trace, api, "reverse" if reverse else "forward", f, xs, has_aux)
+
+    linear_map: LinearMap
+    if (trace := _torch.state.trace) is None:
+        recorded, (value, aux), linear_map = _outermost(body, leaves, reverse)
+    else:
+        recorded = body(trace, leaves)
+        value, aux, recorded = recorded.value, recorded.aux, recorded._replace(value=None, aux=None)
+
+        def linear_map(vectors: Sequence[Tensor]) -> Sequence[Tensor]:
+            if _torch.state.trace is not trace:
+                raise escaped()
+            return recorded.pull(trace, vectors) if reverse else recorded.push(trace, vectors)
+
+    sides = [(recorded.types, recorded.spec), (recorded.inputs, spec)]
+    (types, given), (_, returned) = sides if reverse else sides[::-1]
+
+    def on_trees(tree: Any) -> Any:
+        what = "cotangents" if reverse else "tangents"
+        vectors = arguments.vectors_for(what, tree, given, [type.shape for type in types])
+        for vector, type in zip(vectors, types, strict=True):
+            if vector.device != type.device or (not reverse and vector.dtype != type.dtype):
+                raise RuntimeError(
+                    f"{api}: the {what} must have the dtypes and devices of their tensors"
+                )
+        cast = [
+            v if v.dtype == t.dtype else v.to(t.dtype) for v, t in zip(vectors, types, strict=True)
+        ]
+        return unflatten(linear_map(cast), returned)
+
+    return value, aux, on_trees
+
+
+def vjp(func: Function, *primals: Any, has_aux: bool = False) -> Any:
+    """`(func(*primals), pullback)`, and `aux` last with `has_aux`.
+
+    `pullback(cotangents)` gives a tuple with a gradient for each primal, as often as it is called.
+    """
+    value, aux, linear_map = _linearise("vjp", func, primals, has_aux)
+
+    def pullback(
+        cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None
+    ) -> Any:
+        with torch.set_grad_enabled(
+            torch.is_grad_enabled() if create_graph is None else create_graph
+        ):
+            return linear_map(cotangents)
+
+    return (value, pullback, aux) if has_aux else (value, pullback)
+
+
+def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
+    """`(func(*primals), pushforward)`, where `pushforward(*tangents)` is the JVP at the primals."""
+    value, _, linear_map = _linearise("linearize", func, primals, has_aux=False)
+    return value, lambda *tangents: linear_map(tangents)

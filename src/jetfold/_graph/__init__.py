@@ -1,0 +1,44 @@
+"""The immutable, typed, stride-free graph that every later stage reads and writes."""
+
+from jetfold._graph.extent import NOMINAL, TAG, is_tagged, measure
+from jetfold._graph.node import (
+    LEAF,
+    OPERATORS,
+    PART,
+    Graph,
+    Node,
+    Number,
+    Shape,
+    Type,
+    leaf,
+    source,
+)
+from jetfold._graph.primitive import ALL, Nodes, Primitive, Tangents
+from jetfold._graph.walk import ancestors, between, consumers, rebuild, rewrite, substitute
+
+__all__ = [
+    "ALL",
+    "LEAF",
+    "NOMINAL",
+    "OPERATORS",
+    "PART",
+    "TAG",
+    "Graph",
+    "Node",
+    "Nodes",
+    "Number",
+    "Primitive",
+    "Shape",
+    "Tangents",
+    "Type",
+    "ancestors",
+    "between",
+    "consumers",
+    "is_tagged",
+    "leaf",
+    "measure",
+    "rebuild",
+    "rewrite",
+    "source",
+    "substitute",
+]

@@ -1,0 +1,94 @@
+"""Tensors made from nothing but numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jetfold import _primitives as p
+from jetfold._graph import Node, Primitive, Shape, Type
+from jetfold._lowerings.promotion import result_dtype
+from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.views import resolved
+
+aten = torch.ops.aten
+
+
+def _filled(shape: Shape, value: p.Operand, dtype: Any, device: Any, layout: Any) -> Any:
+    if layout not in (None, torch.strided):
+        return NotImplemented
+    return p.broadcast(p.like(value, p.scalar(0, dtype, resolved(device))), shape)
+
+
+@lowering(aten.full.default, numbers=(1,))
+def _full(shape: Shape, value: p.Operand, *, dtype: Any, device: Any, layout: Any, **_: Any) -> Any:
+    return _filled(shape, value, dtype or result_dtype(value), device, layout)
+
+
+@lowering(aten.scalar_tensor, numbers=(0,))
+def _scalar_tensor(value: p.Operand, *, dtype: Any, **options: Any) -> Any:
+    return _full((), value, dtype=dtype or torch.get_default_dtype(), **options)
+
+
+@lowering(aten.new_full, numbers=(2,))
+def _new_full(x: Node, shape: Shape, value: p.Operand, **options: Any) -> Any:
+    dtype, device = options["dtype"] or x.dtype, options["device"] or x.device
+    return _filled(shape, value, dtype, device, options["layout"])
+
+
+@lowering(aten.full_like, numbers=(1,))
+def _full_like(x: Node, value: p.Operand, **options: Any) -> Any:
+    return _new_full(x, x.shape, value, **options)
+
+
+def _constant(value: float, plain: list[Any], new: list[Any], like: list[Any]) -> None:
+    lowering(*plain)(lambda shape, *_, **options: _full(shape, value, **options))
+    lowering(*new)(lambda x, shape, *_, **options: _new_full(x, shape, value, **options))
+    lowering(*like)(lambda x, **options: _full_like(x, value, **options))
+
+
+_constant(1.0, [aten.ones.default], [aten.new_ones], [aten.ones_like])
+_constant(
+    0.0,
+    [aten.zeros.default, aten.empty.memory_format, aten.empty_strided, aten.empty_permuted],
+    [aten.new_zeros, aten.new_empty, aten.new_empty_strided],
+    [aten.zeros_like, aten.empty_like],
+)
+
+
+@lowering(aten.zero.default)
+def _zero(x: Node) -> Node:
+    return p.zeros(x.type)
+
+
+FACTORY = Primitive(
+    "factory",
+    lambda op, args, shape, dtype, device: Type(shape, dtype, device),
+    lambda op, args, shape, dtype, device: op(*args, dtype=dtype, device=device),
+)
+"""A constant with no structure that a rewrite could use."""
+
+
+def _factory(op: Any) -> Callable[..., Any]:
+    def lower(*args: Any, dtype: Any, device: Any, layout: Any, **_: Any) -> Any:
+        if layout not in (None, torch.strided):
+            return NotImplemented
+        example = op(*args, dtype=dtype)
+        shape, device = tuple(example.shape), resolved(device)
+        return FACTORY(op=op, args=args, shape=shape, dtype=example.dtype, device=device)
+
+    return lower
+
+
+for _op in (
+    aten.arange.default,
+    aten.arange.start,
+    aten.arange.start_step,
+    aten.linspace.default,
+    aten.logspace.default,
+    aten.eye.default,
+    aten.eye.m,
+    aten.tril_indices.default,
+    aten.triu_indices.default,
+):
+    lowering(_op)(_factory(_op))

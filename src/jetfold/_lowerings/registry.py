@@ -1,0 +1,83 @@
+"""How an ATen operation reaches primitives: by a lowering, or by other ATen operations."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from jetfold import _torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Target = _torch.OpOverload | _torch.OpOverloadPacket
+
+
+class Lowering(NamedTuple):
+    function: Callable[..., Any]
+    numbers: tuple[int, ...]
+
+
+LOWERINGS: dict[Any, Lowering] = {}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def _overloads(targets: tuple[Target, ...]) -> list[_torch.OpOverload]:
+    """A packet stands for its overloads that mutate nothing; the tracer derives the others."""
+    found = []
+    for target in targets:
+        if isinstance(target, _torch.OpOverloadPacket):
+            found += [op for op in _torch.overloads(target) if not _torch.schema(op).is_mutable]
+        else:
+            found.append(target)
+    return found
+
+
+def lowering(*targets: Target, numbers: tuple[int, ...] = ()) -> Callable[[Function], Function]:
+    """Register a function on nodes as the meaning of some ATen operations.
+
+    It gets every argument of the schema, with defaults filled in: tensors as nodes, lists as
+    tuples, and keyword-only arguments by keyword. It returns a node or a sequence of nodes, which
+    are converted to PyTorch's dtypes, or declines with `NotImplemented`. It need not validate:
+    PyTorch's kernel is tried once on each signature.
+
+    `numbers` lists the positions where a Python number may arrive as a `WEAK` node, once it keeps
+    changing between calls. `promote` and `like` accept either.
+    """
+
+    def register(function: Function) -> Function:
+        LOWERINGS.update(dict.fromkeys(_overloads(targets), Lowering(function, numbers)))
+        return function
+
+    return register
+
+
+def decomposition(*targets: Target) -> Callable[[Function], Function]:
+    """Register a function on tensors, which is traced in place of the operations on every call.
+
+    Use one where an operation mutates, aliases, draws random numbers or reads values. It gets its
+    arguments as a lowering does, and may decline likewise; a lowering is tried next.
+    """
+
+    def register(function: Function) -> Function:
+        DECOMPOSITIONS.update(dict.fromkeys(_overloads(targets), function))
+        return function
+
+    return register
+
+
+def stock(*targets: Target) -> None:
+    """Allow PyTorch's own decompositions of operations whose derivatives we have tested."""
+    for op in _overloads(targets):
+        DECOMPOSITIONS[op] = lambda *args, _op=op, **kwargs: _torch.stock_decomposition(_op)(
+            *args, **kwargs
+        )
+
+
+def emit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """In a decomposition: record a module-level function on nodes, as if it were an operation."""
+    return _torch.state.trace.apply(function, args, kwargs)
+
+
+def require(condition: Any, error: Exception) -> None:
+    """In a decomposition: raise unless a boolean tensor is all true.
+
+    This happens on the spot if the value can be had, and under `vmap` or `jit` after each run.
+    """
+    _torch.state.trace.require(condition, error)

@@ -1,0 +1,134 @@
+"""Views, copies and joins. The tracer writes through a view by transposing its lowering."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from jetfold import _primitives as p
+from jetfold._graph import Node, Shape
+from jetfold._lowerings.promotion import promote
+from jetfold._lowerings.registry import lowering
+
+aten = torch.ops.aten
+
+lowering(aten.view.default, aten._unsafe_view)(p.reshape)
+lowering(aten.permute)(p.permute)
+lowering(aten.unsqueeze)(p.unsqueeze)
+lowering(aten.flip)(p.flip)
+lowering(aten.detach)(p.STOP)
+lowering(aten._conj, aten._conj_physical)(p.conj)
+
+
+@lowering(aten.alias, aten.clone)
+def _same(x: Node, **_: Any) -> Node:
+    return x
+
+
+@lowering(aten._reshape_alias)
+def _reshape_alias(x: Node, shape: Shape, strides: Shape) -> Node:
+    return p.reshape(x, shape)
+
+
+@lowering(aten._neg_view)
+def _neg_view(x: Node) -> Node:
+    return -x
+
+
+@lowering(aten._to_copy)
+def _to_copy(x: Node, *, dtype: Any, layout: Any, device: Any, **_: Any) -> Any:
+    if layout not in (None, torch.strided):
+        return NotImplemented
+    return p.convert(x, dtype, None if device is None else resolved(device))
+
+
+def resolved(device: Any) -> torch.device:
+    """The device, with its index, on which a factory would put a tensor."""
+    return p.CPU if device is None else torch.empty(0, device=device).device
+
+
+@lowering(aten.copy.default, aten.fill.Tensor, aten.fill.Scalar, numbers=(1,))
+def _copy(x: Node, source: p.Operand, non_blocking: bool = False) -> Node:
+    value = p.like(source, x)
+    return p.broadcast(p.reshape(value, value.shape[max(value.ndim - x.ndim, 0) :]), x.shape)
+
+
+@lowering(aten.t)
+def _t(x: Node) -> Node:
+    return p.swap(x) if x.ndim == 2 else x
+
+
+@lowering(aten.transpose.int)
+def _transpose(x: Node, first: int, second: int) -> Node:
+    return p.swap(x, first, second) if x.ndim else x
+
+
+@lowering(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def _squeeze(x: Node, dim: int | Shape | None = None) -> Node:
+    return p.reshape(x, p.without(x.shape, [a for a in p.axes_of(x, dim) if x.shape[a] == 1]))
+
+
+@lowering(aten.expand)
+def _expand(x: Node, size: Shape, *, implicit: bool) -> Node:
+    old = p.align(x, len(size)).shape
+    return p.broadcast(x, [a if b == -1 else b for a, b in zip(old, size, strict=True)])
+
+
+lowering(aten.select.int)(p.select)
+lowering(aten.unbind.int)(p.unbind)
+
+
+@lowering(aten.slice.Tensor)
+def _slice(x: Node, dim: int, start: int | None, end: int | None, step: int) -> Node:
+    entries = range(x.shape[dim])[start:end:step]
+    return p.narrow(x, dim, entries.start, len(entries), step)
+
+
+@lowering(aten.split_with_sizes, aten.unsafe_split_with_sizes)
+def _split_with_sizes(x: Node, sizes: Shape, dim: int) -> list[Node]:
+    starts = itertools.accumulate(sizes, initial=0)
+    return [p.narrow(x, dim, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@lowering(aten.split.Tensor, aten.unsafe_split.Tensor)
+def _split(x: Node, size: int, dim: int) -> list[Node]:
+    length = x.shape[dim]
+    sizes = tuple(min(size, length - start) for start in range(0, length, max(size, 1)))
+    return _split_with_sizes(x, sizes or (0,), dim)
+
+
+@lowering(aten.diagonal.default)
+def diagonal(x: Node, offset: int, first: int, second: int) -> Node:
+    first, second = first % x.ndim, second % x.ndim
+    x = p.permute(x, [*(a for a in range(x.ndim) if a not in (first, second)), first, second])
+    row, column = max(-offset, 0), max(offset, 0)
+    count = max(min(x.shape[-2] - row, x.shape[-1] - column), 0)
+    return p.DIAGONAL(p.narrow(p.narrow(x, -2, row, count), -1, column, count))
+
+
+@lowering(aten.diag_embed)
+def _diag_embed(x: Node, offset: int, first: int, second: int) -> Node:
+    size = x.shape[-1] + abs(offset)
+    matrix = p.embed(p.DIAGONAL_MATRIX(x), -2, max(-offset, 0), size)
+    matrix = p.embed(matrix, -1, max(offset, 0), size)
+    first, second = first % matrix.ndim, second % matrix.ndim
+    others = [axis for axis in range(matrix.ndim) if axis not in (first, second)]
+    return p.permute(matrix, p.inverse([*others, first, second]))
+
+
+@lowering(aten.cat.default)
+def _cat(parts: tuple[Node, ...], dim: int) -> Node:
+    promoted = promote(*parts)
+    return p.concat([part for part in promoted if part.shape != (0,)] or promoted[:1], dim)
+
+
+@lowering(aten.stack.default)
+def _stack(parts: tuple[Node, ...], dim: int) -> Node:
+    return _cat(tuple(p.unsqueeze(part, dim) for part in parts), dim)
+
+
+@lowering(aten.repeat)
+def _repeat(x: Node, repeats: Shape) -> Node:
+    pairs = list(zip(repeats, p.align(x, len(repeats)).shape, strict=True))
+    spaced = p.reshape(x, [n for _, size in pairs for n in (1, size)])
+    return p.reshape(p.broadcast(spaced, itertools.chain(*pairs)), [a * b for a, b in pairs])

@@ -1,0 +1,253 @@
+"""Primitives that cut and join along one axis, and the diagonal."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from jetfold._graph import ALL, Node, Primitive, Shape, Tangents, Type
+from jetfold._primitives.constant import BASIS
+from jetfold._primitives.shape import (
+    BROADCAST,
+    PERMUTE,
+    batch_leading,
+    broadcast,
+    full,
+    is_squeeze,
+    permute,
+    reshape,
+    squeeze,
+    unsqueeze,
+    value_of,
+    zeros,
+)
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _window(axis: int, start: int, count: int, step: int) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, slice(start, start + count * step, step))
+
+
+def _slice_of_concat(x: Node, axis: int, start: int, count: int, step: int) -> Node | None:
+    if x.params["axis"] != axis:
+        if count == 1 and len(x.args) == x.shape[x.params["axis"]] <= 16:
+            return concat([narrow(part, axis, start, 1) for part in x.args], x.params["axis"])
+        return None
+    whole, last = x, (count - 1) * step
+    while x.op is CONCAT and x.params["axis"] == axis:
+        offset = 0
+        for part in x.args:
+            if offset <= start and start + last < offset + part.shape[axis]:
+                x, start = part, start - offset
+                break
+            offset += part.shape[axis]
+        else:
+            break
+    return None if x is whole else narrow(x, axis, start, count, step)
+
+
+def _simplify_slice(x: Node, axis: int, start: int, count: int, step: int) -> Node | None:
+    """Move a slice towards the node that makes its entries, so that the other entries are dead."""
+    shape = resized(x.shape, axis, count)
+    if count == x.shape[axis]:
+        return x
+    if 0 in shape:
+        return zeros(x.type.with_shape(shape))
+    inner, params = x.args[0] if x.args else x, x.params
+    if x.op is BROADCAST:
+        if inner.shape and inner.shape[axis] != 1:
+            inner = narrow(inner, axis, start, count, step)
+        return broadcast(inner, shape)
+    if x.op is PERMUTE:
+        return permute(narrow(inner, params["dims"][axis], start, count, step), params["dims"])
+    if is_squeeze(x):
+        rank = sum(size != 1 for size in x.shape[:axis])
+        origin = [i for i, size in enumerate(inner.shape) if size != 1][rank]
+        return reshape(narrow(inner, origin, start, count, step), shape)
+    if x.op is SLICE and params["axis"] == axis:
+        start = params["start"] + start * params["step"]
+        return narrow(inner, axis, start, count, step * params["step"])
+    if x.op is CONCAT:
+        return _slice_of_concat(x, axis, start, count, step)
+    if x.op is EMBED and params["axis"] == axis and count == 1:
+        position, miss = divmod(start - params["start"], params["step"])
+        if miss or not 0 <= position < inner.shape[axis]:
+            return zeros(x.type.with_shape(shape))
+        return narrow(inner, axis, position, 1)
+    if x.op is BASIS and count == 1:
+        return embed(full(1, x.type.with_shape((1, 1))), 1 - axis, start, x.shape[0])
+    return None
+
+
+SLICE = Primitive(
+    "slice",
+    lambda x, axis, start, count, step: x.type.with_shape(resized(x.shape, axis, count)),
+    lambda x, axis, start, count, step: x[_window(axis, start, count, step)],
+    linear=ALL,
+    transpose=lambda node, ct, _: [
+        embed(
+            ct,
+            node.params["axis"],
+            node.params["start"],
+            node.args[0].shape[node.params["axis"]],
+            node.params["step"],
+        )
+    ],
+    batch=batch_leading("axis"),
+    simplify=_simplify_slice,
+    view=True,
+    singular=False,
+)
+
+
+def narrow(x: Node, axis: int, start: int, count: int, step: int = 1) -> Node:
+    """`count` entries along an axis, `step` apart."""
+    return SLICE(x, axis=axis % x.ndim, start=start, count=count, step=step if count > 1 else 1)
+
+
+def select(x: Node, axis: int, index: int) -> Node:
+    if not -x.shape[axis] <= index < x.shape[axis]:
+        raise IndexError(f"index {index} is out of range for axis {axis} of {x}")
+    return squeeze(narrow(x, axis, index % x.shape[axis], 1), axis)
+
+
+def unbind(x: Node, axis: int = 0) -> list[Node]:
+    return [select(x, axis, index) for index in range(x.shape[axis])]
+
+
+def _embed_kernel(x: torch.Tensor, axis: int, start: int, size: int, step: int) -> torch.Tensor:
+    result = x.new_zeros(resized(tuple(x.shape), axis, size))
+    result[_window(axis, start, x.shape[axis], step)] = x
+    return result
+
+
+def _simplify_embed(x: Node, axis: int, start: int, size: int, step: int) -> Node | None:
+    if size == x.shape[axis]:
+        return x
+    if x.size == 0 or value_of(x) == 0:
+        return zeros(x.type.with_shape(resized(x.shape, axis, size)))
+    return None
+
+
+EMBED = Primitive(
+    "embed",
+    lambda x, axis, start, size, step: x.type.with_shape(resized(x.shape, axis, size)),
+    _embed_kernel,
+    linear=ALL,
+    transpose=lambda node, ct, _: [
+        narrow(
+            ct,
+            node.params["axis"],
+            node.params["start"],
+            node.args[0].shape[node.params["axis"]],
+            node.params["step"],
+        )
+    ],
+    batch=batch_leading("axis"),
+    simplify=_simplify_embed,
+    singular=False,
+)
+
+
+def embed(x: Node, axis: int, start: int, size: int, step: int = 1) -> Node:
+    """Place `x` among zeros, along an axis of `size` entries: the transpose of `narrow`."""
+    step = step if x.shape[axis] > 1 else 1
+    return EMBED(x, axis=axis % x.ndim, start=start, size=size, step=step)
+
+
+def _concat_type(*parts: Node, axis: int) -> Type:
+    shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    if any(
+        resized(p.shape, axis, shape[axis]) != shape or p.dtype != parts[0].dtype for p in parts
+    ):
+        raise ValueError(f"cannot concatenate {parts} along axis {axis}")
+    return parts[0].type.with_shape(shape)
+
+
+def _simplify_concat(*parts: Node, axis: int) -> Node | None:
+    filled = [part for part in parts if part.shape[axis]] or [parts[0]]
+    if len(filled) == 1:
+        return filled[0]
+    if len(filled) < len(parts):
+        return concat(filled, axis)
+    if value_of(parts[0]) is not None and all(part is parts[0] for part in parts):
+        return broadcast(parts[0].args[0], _concat_type(*parts, axis=axis).shape)
+    return None
+
+
+def _transpose_concat(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
+    axis, start = node.params["axis"], 0
+    pieces: list[Node | None] = []
+    for part, want in zip(node.args, wanted, strict=True):
+        pieces.append(narrow(cotangent, axis, start, part.shape[axis]) if want else None)
+        start += part.shape[axis]
+    return pieces
+
+
+CONCAT = Primitive(
+    "concat",
+    _concat_type,
+    lambda *parts, axis: torch.cat(parts, axis),
+    linear=ALL,
+    transpose=_transpose_concat,
+    batch=batch_leading("axis"),
+    simplify=_simplify_concat,
+    singular=False,
+)
+
+
+def concat(parts: Iterable[Node], axis: int = 0) -> Node:
+    parts = tuple(parts)
+    return CONCAT(*parts, axis=axis % parts[0].ndim)
+
+
+def stack(parts: Iterable[Node], axis: int = 0) -> Node:
+    return concat([unsqueeze(part, axis) for part in parts], axis)
+
+
+FLIP = Primitive(
+    "flip",
+    lambda x, dims: x.type,
+    torch.flip,
+    linear=ALL,
+    transpose=lambda node, ct, _: [flip(ct, node.params["dims"])],
+    batch=batch_leading("dims"),
+    simplify=lambda x, dims: x if all(x.shape[axis] == 1 for axis in dims) else None,
+    singular=False,
+)
+
+
+def flip(x: Node, axes: Iterable[int]) -> Node:
+    return FLIP(x, dims=tuple(sorted(axis % x.ndim for axis in axes))) if x.ndim else x
+
+
+def _simplify_diagonal(x: Node) -> Node | None:
+    if x.shape[-1] == 1:
+        return squeeze(x, -1)
+    return x.args[0] if x.op is DIAGONAL_MATRIX else None
+
+
+DIAGONAL: Primitive = Primitive(
+    "diagonal",
+    lambda x: x.type.with_shape(x.shape[:-1]),
+    lambda x: x.diagonal(0, -2, -1),
+    linear=ALL,
+    transpose=lambda node, ct, _: [DIAGONAL_MATRIX(ct)],
+    batch=batch_leading(),
+    simplify=_simplify_diagonal,
+    view=True,
+    singular=False,
+)
+"""The diagonal of square matrices in the last two axes."""
+
+DIAGONAL_MATRIX: Primitive = Primitive(
+    "diagonal_matrix",
+    lambda x: x.type.with_shape((*x.shape, x.shape[-1])),
+    torch.diag_embed,
+    linear=ALL,
+    transpose=lambda node, ct, _: [DIAGONAL(ct)],
+    batch=batch_leading(),
+    singular=False,
+)

@@ -1,0 +1,1 @@
+"""Named rewrites of whole graphs. Local identities live with their primitives, as `simplify`."""

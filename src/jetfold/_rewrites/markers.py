@@ -1,0 +1,29 @@
+"""Removing the markers that have done their work, so that equal computations merge."""
+
+from typing import Any
+
+from jetfold._graph import Node, Nodes, rewrite
+from jetfold._primitives import KNOWN, MARKERS, VARIABLE, WEAK
+from jetfold._transforms.opaque import CUSTOM, custom_results
+
+
+def drop_variables(outputs: Nodes) -> list[Node]:
+    """`variable(x) = x`, once no staged transform is left. A level's hooks go with it."""
+
+    def rule(node: Node, args: list[Any]) -> Any:
+        if node.op is CUSTOM and node.params["owner"] is not None:
+            return custom_results(node, args)
+        return args[0] if node.op in (VARIABLE, WEAK) else None
+
+    return rewrite(outputs, rule)
+
+
+def drop_markers(outputs: Nodes) -> list[Node]:
+    """Every marker is its value, once no derivative is left to take."""
+
+    def rule(node: Node, args: list[Any]) -> Any:
+        if node.op is CUSTOM:
+            return custom_results(node, args)
+        return args[node.op is KNOWN] if node.op in MARKERS else None
+
+    return rewrite(outputs, rule)

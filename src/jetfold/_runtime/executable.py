@@ -1,0 +1,173 @@
+"""A graph that can be run: whole where it is small, and otherwise in tiles."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jetfold import _primitives as p
+from jetfold import _torch
+from jetfold._config import config, physical_memory
+from jetfold._graph import NOMINAL, TAG, Graph, Node, ancestors, consumers, is_tagged
+from jetfold._runtime import memory, tiling
+from jetfold._runtime.codegen import Code
+from jetfold._runtime.layout import Strides
+
+Compiler = Callable[[Graph, Sequence[Any], int | None, int | None, int], Callable[..., Any]]
+"""`(graph, example_inputs, unit, n, owned)` gives a function of the inputs."""
+
+
+class Call(NamedTuple):
+    """What one call adds to its tensors."""
+
+    size: int | None = None
+    """The length of the axis of size `NOMINAL`, if the inputs have one."""
+    chunk: int | None = None
+
+    def weigh(self, size: int) -> float:
+        """A possibly tagged size, as it is in this call."""
+        if not is_tagged(size):
+            return size
+        return size // TAG if self.size is None else size // NOMINAL * self.size
+
+
+def strides_of(tensors: Sequence[Any]) -> list[Strides | None]:
+    return [None if tensor is None else tensor.stride() for tensor in tensors]
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Free one large block, untouched. After that, glibc recycles blocks up to its size.
+
+    Otherwise each tile returns its temporaries to the system, and the next faults them in again.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
+class Loop:
+    """The tiles of one loop. Its code is generated when the strides of its operands are known."""
+
+    def __init__(
+        self, body: tiling.Body, budget: int, chunk: int | None, compiler: Compiler | None
+    ):
+        self.body, self.compiler = body, compiler
+        self.footprint = tiling.footprint(body.graph.outputs, body.extent)
+        device = body.graph.outputs[0].device
+        self.longest = min(tiling.tile_length(self.footprint, device, budget), chunk or TAG)
+        self.code: Code | None = None
+        self.compiled: dict[int, Callable[..., Any]] = {}
+        users = consumers(ancestors(body.graph.outputs))
+        self.streamed = [
+            not x.tagged and any(user.op.elementwise for user in users.get(x, ()))
+            for x in body.graph.inputs
+        ]
+
+    def __call__(self, *args: Tensor) -> list[Tensor]:
+        _keep_freed_memory()
+        # A shared operand with gaps, such as a column of weights, would stop every tile's vectorising.
+        operands = [x.contiguous() if s else x for x, s in zip(args, self.streamed, strict=True)]
+        count = next(
+            x.shape[axis] for x, axis in zip(args, self.body.axes, strict=True) if axis is not None
+        )
+        lengths = tiling.tiles(count, self.longest, equal=self.compiler is not None)
+
+        def kernel(length: int, *tile: Tensor) -> Any:
+            if self.compiler is None or length != lengths[0]:
+                if self.code is None:
+                    self.code = Code(self.body.graph, strides_of(tile), self.body.extent, owned=0)
+                return self.code.function(length, *tile)
+            if length not in self.compiled:
+                self.compiled[length] = self.compiler(
+                    self.body.graph, tile, self.body.extent, length, 0
+                )
+            return self.compiled[length](*tile)
+
+        return tiling.run_loop(self.body, operands, lengths, kernel)
+
+
+class Executable:
+    """The graph holds no markers. Inputs that it does not read may be given as `None`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        compiler: Compiler | None = None,
+        tiled: bool = True,
+        owned: int | None = None,
+    ) -> None:
+        """The first `owned` outputs, by default all, are for the user; the rest are residuals."""
+        self.owned = len(graph.outputs) if owned is None else owned
+        self.graph, self.compiler = graph, compiler
+        self.nodes = ancestors(graph.outputs)
+        self.tileable = tiled and tiling.can_tile(self.nodes)
+        self._variants: dict[Any, Callable[..., list[Tensor]]] = {}
+        self._result_bytes = [memory.nbytes(node.type) for node in graph.outputs]
+        self._largest_call = -1
+
+    @functools.cached_property
+    def _extents(self) -> list[tuple[int, tuple[float, float]]]:
+        entries = {max(x.shape) for x in self.nodes if x.tagged and (x.op is p.SPLIT or not x.args)}
+        extent = max(entries)
+        return [(extent, tiling.footprint(self.graph.outputs, extent))]
+
+    def is_tiled(self, call: Call) -> bool:
+        if not self.tileable:
+            return False
+        ((extent, footprint),) = self._extents
+        longest = tiling.tile_length(footprint, self.graph.outputs[0].device, config.memory_budget)
+        return call.weigh(extent) > min(
+            longest * 3 // 2, call.chunk or TAG, max(config.memory_budget // footprint[0], 1)
+        )
+
+    def outer(self, call: Call) -> Graph:
+        """The graph that a call runs: with loops, if it is tiled."""
+        if not self.is_tiled(call):
+            return self.graph
+        loop = functools.partial(
+            Loop, budget=config.memory_budget, chunk=call.chunk, compiler=self.compiler
+        )
+        return Graph(self.graph.inputs, tiling.cut(self.graph.outputs, loop))
+
+    def __call__(self, tensors: Sequence[Any], call: Call) -> list[Tensor]:
+        if (call.size or 0) > self._largest_call:
+            self._refuse_the_impossible(call)
+        tiled = self.tileable and self.is_tiled(call)
+        key = (tiled, config.memory_budget, call.chunk)
+        with _torch.bare_kernels():
+            function = self._variants.get(key)
+            if function is None:
+                if len(self._variants) > 4:
+                    self._variants.clear()
+                function = self._variants[key] = self._generate(tensors, call, tiled)
+            return function(call.size, *tensors)
+
+    def _generate(self, tensors: Sequence[Any], call: Call, tiled: bool) -> Callable[..., Any]:
+        graph, unit = self.outer(call), None if call.size is None else NOMINAL
+        if self.compiler is not None and not tiled:
+            compiled = self.compiler(graph, tensors, unit, call.size, self.owned)
+            return lambda _, *args: compiled(*args)
+        budget = config.memory_budget if unit is None else None
+        code = Code(graph, strides_of(tensors), unit, owned=self.owned, budget=budget)
+        return code.function
+
+    def _refuse_the_impossible(self, call: Call) -> None:
+        for node, size in zip(self.graph.outputs, self._result_bytes, strict=True):
+            refuse_if_too_large(node, call.weigh(size))
+        self._largest_call = call.size or 0
+
+
+def refuse_if_too_large(node: Node, size: float) -> None:
+    if size > (1 << 30) and size > (capacity := _capacity(node.device)):
+        raise torch.OutOfMemoryError(
+            f"a result of this transform needs {size / 1e9:,.1f} GB, and the {node.device} has "
+            f"{capacity / 1e9:,.1f} GB of memory. Ask for less of it: jetfold.hvp, jvp or vjp give "
+            "its product with a vector, and jetfold.laplacian or hessian_diagonal its diagonal."
+        )
+
+
+def _capacity(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return physical_memory() if device.type == "cpu" else float("inf")

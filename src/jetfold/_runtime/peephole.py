@@ -1,0 +1,68 @@
+"""Pairs of nodes that one eager kernel computes in a single pass over memory."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from jetfold import _primitives as p
+from jetfold._graph import Node, Nodes, Primitive, ancestors, rewrite
+
+
+def _made(name: str, kernel: Any) -> Primitive:
+    def infer(*args: Node, **_: Any) -> Any:
+        return args[0].type.with_shape(p.broadcast_shapes(*(arg.shape for arg in args)))
+
+    return Primitive(name, infer, kernel, elementwise=True)
+
+
+ADD_PRODUCT, ADD_SCALED = _made("addcmul", torch.addcmul), _made("add_scaled", torch.add)
+AFFINE = Primitive(
+    "affine",
+    lambda a, b, bias, labels: p.CONTRACT.infer(a, b, labels=labels),
+    None,
+    flops=p.contraction_flops,
+)
+"""A contraction plus a bias along its last axis."""
+
+
+def fuse_pairs(outputs: Nodes, elementwise: bool) -> list[Node]:
+    """`elementwise` is false for a compiler that fuses such nodes itself."""
+    uses = Counter(arg for node in ancestors(outputs) for arg in node.args)
+    uses.update(outputs)
+
+    def rule(node: Node, args: list[Any]) -> Node | None:
+        if node.op is p.CONTRACT:
+            return _without_blas(node, args)
+        if node.op not in (p.ADD, p.SUB) or not node.inexact:
+            return None
+        sign = 1 if node.op is p.ADD else -1
+        for i in (1, 0) if sign == 1 else (1,):
+            term, other = args[i], args[1 - i]
+            if uses[node.args[i]] > 1 or term.shape != node.shape:
+                continue
+            if term.op is p.CONTRACT and sign == 1 and _is_bias(other, term):
+                return AFFINE(*term.args, p.reshape(other, term.shape[-1:]), **term.params)
+            if term.op is p.MUL and elementwise and node.dtype.itemsize > 2:
+                a, b = term.args
+                if b.op is p.SCALAR:
+                    return ADD_SCALED(other, a, alpha=sign * b.params["value"])
+                return ADD_PRODUCT(other, a, b, value=sign)
+        return None
+
+    return rewrite(outputs, rule)
+
+
+def _is_bias(bias: Node, product: Node) -> bool:
+    left, right, _ = product.params["labels"]
+    one_column_axis = product.ndim > 1 and sum(label not in left for label in right) == 1
+    return one_column_axis and bias.shape[-1:] == product.shape[-1:] == (bias.size,)
+
+
+def _without_blas(node: Node, args: list[Node]) -> Node | None:
+    """A batch of dot products is faster as a product and a sum than as a batch of 1 × 1 matrices."""
+    left, right, out = node.params["labels"]
+    if set(left) != set(right) or not out or node.dtype.itemsize < 4:
+        return None
+    product = args[0] * p.permute(args[1], [right.index(label) for label in left])
+    return p.sum_(product, [axis for axis, label in enumerate(left) if label not in out])

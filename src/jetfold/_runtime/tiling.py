@@ -1,0 +1,202 @@
+"""Cutting a graph into loops over tiles of its tagged axes.
+
+A value leaves a loop by being joined, or by being summed over the tagged axis. Those that can leave
+together share a loop; so a loss and its gradient do, unless the gradient needs the loss's value.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jetfold import _primitives as p
+from jetfold._graph import (
+    LEAF,
+    TAG,
+    Graph,
+    Node,
+    Nodes,
+    Primitive,
+    Type,
+    ancestors,
+    consumers,
+    is_tagged,
+    leaf,
+    rewrite,
+)
+from jetfold._runtime import memory
+
+Kernel = Callable[..., Sequence[Tensor]]
+
+
+class Body(NamedTuple):
+    """One tile's graph. `axes` and `exits` hold the tagged axis, or `None` for shared and summed."""
+
+    graph: Graph
+    extent: int
+    axes: tuple[int | None, ...]
+    exits: tuple[int | None, ...]
+
+
+def _tagged_axis(node: Node) -> int:
+    return next(axis for axis, size in enumerate(node.shape) if size >= TAG)
+
+
+def _is_entry(node: Node) -> bool:
+    return node.op is p.SPLIT or (node.op is LEAF and node.tagged)
+
+
+def can_tile(nodes: Nodes) -> bool:
+    tagged = [node for node in nodes if node.tagged or any(arg.tagged for arg in node.args)]
+    return any(map(_is_entry, tagged)) and all(node.op.pure for node in tagged)
+
+
+def cut(outputs: Nodes, make_loop: Callable[[Body], Any]) -> list[Node]:
+    """The outputs, with each loop as one node whose `loop` is `make_loop(body)`."""
+    nodes = ancestors(outputs)
+    users, returned = consumers(nodes), set(outputs)
+    stage: dict[Node, int] = {}
+    extent: dict[Node, int] = {}  # of the nodes inside a loop, and of those that leave one
+    exits: dict[Node, None] = {}
+    for node in nodes:
+        inside = [arg for arg in node.args if arg.tagged and arg in extent]
+        stage[node] = max((stage[arg] for arg in node.args), default=0)
+        if _is_entry(node):
+            extent[node] = node.shape[_tagged_axis(node)]
+        elif inside:
+            extent[node] = extent[inside[0]]
+            if not node.tagged:
+                stage[node] += 1
+            if not node.tagged or node in returned:
+                exits[node] = None
+        elif _extends_sum(node, exits, users, returned, stage, extent):
+            extent[node] = extent[node.args[0]]
+            for arg in node.args:
+                exits.pop(arg, None)
+            exits[node] = None
+
+    loops: dict[tuple[int, int], list[Node]] = {}
+    for node in exits:
+        loops.setdefault((stage[node] + node.tagged, extent[node]), []).append(node)
+    done: dict[Node, Any] = {}
+    for (_, size), leaving in sorted(loops.items()):
+        body, operands = _body(leaving, size, extent, exits)
+        types = tuple(node.type for node in leaving)
+        loop = LOOP(
+            *rewrite(operands, lambda *_: None, done), loop=make_loop(body), types=_Types(types)
+        )
+        done.update(zip(leaving, loop.unpack(), strict=True))
+    return rewrite(outputs, lambda *_: None, done)
+
+
+def _extends_sum(
+    node: Node, exits: Any, users: Any, returned: Any, stage: Any, extent: Any
+) -> bool:
+    """Partial sums are added within the tile, so that the loop keeps one total and not several."""
+    return (
+        node.op in (p.ADD, p.SUB, p.NEG, p.PERMUTE, p.RESHAPE)
+        and all(x in exits and x.op is not p.JOIN and not x.tagged for x in node.args)
+        and all(len(users[x]) == 1 and x not in returned for x in node.args)
+        and len({(stage[x], extent[x], x.size) for x in node.args}) == 1
+    )
+
+
+def _body(leaving: Nodes, size: int, extent: Any, exits: Any) -> tuple[Body, list[Node]]:
+    results = [node.args[0] if node.op is p.JOIN else node for node in leaving]
+    own, seen, stack = set(results), set(results), list(results)
+    outside = []
+    while stack:
+        node = stack.pop()
+        inner = node.tagged or node in own or (node in extent and node not in exits)
+        if _is_entry(node) or not (inner or node.op is p.SCALAR):
+            outside.append(node)
+            continue
+        fresh = [arg for arg in node.args if arg not in seen]
+        seen.update(fresh)
+        stack += fresh
+    outside.sort(key=lambda node: node.serial)
+    local: dict[Node, Any] = {node: leaf(node.type) for node in outside}
+    graph = Graph(list(local.values()), rewrite(results, lambda *_: None, local))
+    axes = tuple(_tagged_axis(node) if node.tagged else None for node in outside)
+    leaves = tuple(_tagged_axis(node) if node.tagged else None for node in results)
+    return Body(graph, size, axes, leaves), [x.args[0] if x.op is p.SPLIT else x for x in outside]
+
+
+class _Types:
+    def __init__(self, types: tuple[Type, ...]) -> None:
+        self.types = types
+
+
+LOOP = Primitive(
+    "loop",
+    lambda *_, loop, types: list(types.types),
+    lambda *args, loop, types: loop(*args),
+    fusible=False,
+    pure=False,
+)
+
+_CPU_WIDEST = 3 << 19
+"""On a CPU, a tile's widest value should stay in the second-level cache,"""
+_CPU_WORKING_SET = 72 << 20
+"""and all of its values in memory that the allocator hands out again."""
+
+
+def footprint(outputs: Nodes, extent: int) -> tuple[float, float]:
+    """The bytes for each point: of all live values at their peak, and of a typical wide one."""
+    order = memory.schedule(outputs)
+    weigh = lambda size: size / extent if is_tagged(size) else 0
+    sizes = sorted(weigh(memory.allocation(node)) for node in order)
+    half, total = sum(sizes) / 2, 0.0
+    for size in sizes:  # the median by volume, so that one odd value does not shrink every tile
+        total += size
+        if total >= half:
+            break
+    return max(memory.peak(order, outputs, weigh), 1), max(size, 1)
+
+
+def tile_length(footprint: tuple[float, float], device: torch.device, budget: int) -> int:
+    total, widest = footprint
+    if device.type != "cpu":
+        return max(int(budget / total), 1)
+    return max(int(min(_CPU_WIDEST / widest, min(budget, _CPU_WORKING_SET) / total)), 1)
+
+
+def tiles(count: int, longest: int, equal: bool) -> list[int]:
+    """Lengths that add up to `count`. With `equal`, all but a short last one are the same."""
+    number = -(-count // longest)
+    if not equal:
+        length = -(-count // number)
+    else:
+        number = next((k for k in range(number, number * 3 // 2 + 1) if count % k == 0), number)
+        length = count // number
+    return [length] * (count // length) + [count % length] * (count % length > 0)
+
+
+def run_loop(
+    body: Body, args: Sequence[Tensor], lengths: Sequence[int], kernel: Any
+) -> list[Tensor]:
+    """`kernel(length, *tile_args)` gives one tile's results."""
+    count, start = sum(lengths), 0
+    totals: list[Any] = [None] * len(body.exits)
+    for length in lengths:
+        tile = [
+            x if axis is None else x.narrow(axis, start, length)
+            for x, axis in zip(args, body.axes, strict=True)
+        ]
+        for i, (result, axis) in enumerate(zip(kernel(length, *tile), body.exits, strict=True)):
+            if axis is not None:
+                if not start:
+                    totals[i] = result.new_empty(p.resized(result.shape, axis, count))
+                totals[i].narrow(axis, start, length).copy_(result)
+            elif start:
+                totals[i].add_(result)
+            else:  # half precision would lose the later tiles
+                wide = (
+                    torch.promote_types(result.dtype, torch.float32)
+                    if result.is_floating_point()
+                    else result.dtype
+                )
+                totals[i] = result.to(wide, memory_format=torch.contiguous_format, copy=True)
+        start += length
+    return [total.to(node.dtype) for total, node in zip(totals, body.graph.outputs, strict=True)]

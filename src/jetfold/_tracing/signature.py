@@ -1,0 +1,206 @@
+"""One operation on operands of given shapes, strides and dtypes: a tape's most common step.
+
+A signature is worked out once. It tries the lowering, and runs PyTorch's kernel on zeros to get
+PyTorch's own errors, dtypes, strides and aliasing. Later calls only look it up.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from jetfold import _primitives as p
+from jetfold import _torch
+from jetfold._errors import UnsupportedError
+from jetfold._graph import Node, ancestors, leaf
+from jetfold._tracing.tape import Meta, Step, dense, intern
+
+_REAL_PROBE = 1 << 21
+"""Up to this many elements the real kernel is tried: meta kernels check less, and import Dynamo."""
+
+
+class Slot:
+    """The place of an operand among the arguments."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+def fill(template: Any, operands: Sequence[Any]) -> Any:
+    if isinstance(template, Slot):
+        return operands[template.index]
+    if type(template) is tuple:
+        return tuple(fill(item, operands) for item in template)
+    if type(template) is dict:
+        return {name: fill(item, operands) for name, item in template.items()}
+    return template
+
+
+def frozen(value: Any) -> Any:
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def normalised(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Every argument of the schema, with defaults, and with tuples for lists."""
+    positional, keywords = list(map(frozen, args)), {}
+    for argument in _torch.schema(op).arguments[len(args) :]:
+        value = frozen(kwargs.get(argument.name, argument.default_value))
+        if argument.kwarg_only:
+            keywords[argument.name] = value
+        else:
+            positional.append(value)
+    return tuple(positional), keywords
+
+
+class Application(NamedTuple):
+    """An operation with slots for its operands, each of which is a `Meta` or a sample number."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    operands: list[Any]
+
+    def run(self, operands: Sequence[Any], **overrides: Any) -> Any:
+        return self.op(*fill(self.args, operands), **{**fill(self.kwargs, operands), **overrides})
+
+    @property
+    def device(self) -> torch.device:
+        devices = [x.device for x in self.operands if isinstance(x, Meta)]
+        if self.kwargs.get("device") is not None:
+            return torch.empty(0, device=self.kwargs["device"]).device
+        return next((device for device in devices if device != p.CPU), p.CPU)
+
+    def probe(self, result_size: int = 0) -> tuple[Any, list[Any]]:
+        """PyTorch's result on zeros, and the zeros."""
+        size = result_size + sum(math.prod(x.shape) for x in self.operands if isinstance(x, Meta))
+        if self.op.is_view or size > _REAL_PROBE:
+            try:
+                return self._probe(meta=True)
+            except NotImplementedError:
+                return self._probe(meta=False)
+        try:
+            return self._probe(meta=False)
+        except Exception as error:
+            if any(word in str(error) for word in ("type", "Type", "not implemented")):
+                raise
+            try:  # zeros may be what the kernel objects to
+                return self._probe(meta=True)
+            except Exception:
+                raise error from None
+
+    def _probe(self, meta: bool) -> tuple[Any, list[Any]]:
+        operands = [_zeros(x, meta) if isinstance(x, Meta) else x for x in self.operands]
+        takes_device = any(
+            a.name == "device" for a in _torch.schema(self.op).arguments if a.kwarg_only
+        )
+        return self.run(operands, **({"device": "meta"} if meta and takes_device else {})), operands
+
+
+def _zeros(like: Meta, meta: bool) -> torch.Tensor:
+    if meta:
+        return torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device="meta")
+    span = 1 + sum(max(n - 1, 0) * step for n, step in zip(like.shape, like.strides, strict=True))
+    storage = torch.zeros(span, dtype=like.dtype, device=like.device)
+    return storage.as_strided(like.shape, like.strides)
+
+
+class Signature(Step):
+    __slots__ = ("application", "count", "function", "heavy", "layout", "metas", "single", "view")
+
+    def __init__(
+        self, application: Application, function: Callable[..., Any], result: Any, view: bool
+    ) -> None:
+        """`result` is the operation's result, with a `Meta` for each tensor."""
+        self.application, self.function, self.view, self.heavy = application, function, view, False
+        self.single = isinstance(result, Meta)
+        self.layout = _torch.tree_flatten(result)
+        self.metas = [item for item in self.layout[0] if isinstance(item, Meta)]
+        self.count = len(self.metas)
+
+    @property
+    def detaches(self) -> bool:
+        return self.application.op is torch.ops.aten.detach.default
+
+    def pack(self, tensors: Sequence[Any]) -> Any:
+        """Tensors in the structure of the operation's result."""
+        remaining = iter(tensors)
+        items = [next(remaining) if isinstance(x, Meta) else x for x in self.layout[0]]
+        return _torch.tree_unflatten(items, self.layout[1])
+
+    def unpack(self, result: Any) -> list[Any]:
+        if self.single:
+            return [result]
+        pairs = zip(_torch.tree_flatten(result)[0], self.layout[0], strict=True)
+        return [item for item, expected in pairs if isinstance(expected, Meta)]
+
+    def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
+        return self.conform(self.function(operands))
+
+    def conform(self, result: Any) -> list[Node]:
+        nodes = self.unpack(result)
+        if [node.shape for node in nodes] != [meta.shape for meta in self.metas]:
+            raise AssertionError(
+                f"the lowering of {self.application.op} gave {nodes}, "
+                f"but PyTorch gives the shapes {[meta.shape for meta in self.metas]}"
+            )
+        return [p.convert(n, m.dtype, m.device) for n, m in zip(nodes, self.metas, strict=True)]
+
+    def replay(self, operands: Sequence[Any]) -> Sequence[torch.Tensor] | None:
+        if not isinstance(self.application.op, _torch.OpOverload):
+            return None
+        if self.view and operands[0].stride() != self.application.operands[0].strides:
+            operands = [operands[0].contiguous()]  # any `view` of a contiguous tensor exists
+        return self.unpack(self.application.run(operands))
+
+
+def metas_of(result: Any, device: torch.device) -> Any:
+    """A probe's result with a `Meta` for each tensor."""
+
+    def describe(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        return intern(x.shape, x.stride(), x.dtype, device if x.is_meta else x.device)
+
+    return _torch.tree_map(describe, result)
+
+
+def lowered(application: Application, lowering: Callable[..., Any]) -> Signature | None:
+    """The signature of an operation that has a lowering, or `None` if that declines."""
+    op, args, kwargs = application[:3]
+    is_aten = isinstance(op, _torch.OpOverload)
+    if is_aten:
+        args, kwargs = normalised(op, args, kwargs)
+
+    def function(operands: Sequence[Any]) -> Any:
+        return lowering(*fill(args, operands), **fill(kwargs, operands))
+
+    try:
+        result = function(
+            [leaf(x.type) if isinstance(x, Meta) else x for x in application.operands]
+        )
+    except UnsupportedError:
+        raise
+    except Exception:
+        if is_aten:
+            application.probe()  # if the arguments are at fault, PyTorch says how
+        raise
+    if result is NotImplemented:
+        return None
+    nodes = [node for node in _torch.tree_flatten(result)[0] if isinstance(node, Node)]
+    if is_aten:
+        probed, operands = application.probe(sum(node.size for node in nodes))
+        first = next(iter(_torch.tree_flatten(probed)[0]), None)
+        view = len(operands) == 1 and _shares_memory(first, operands[0])
+        signature = Signature(application, function, metas_of(probed, application.device), view)
+        signature.conform(result)
+    else:
+        metas = _torch.tree_map(lambda x: dense(x.type) if isinstance(x, Node) else x, result)
+        signature = Signature(application, function, metas, view=False)
+    signature.heavy = any(node.op.flops is not None for node in ancestors(nodes))
+    return signature
+
+
+def _shares_memory(a: Any, b: Any) -> bool:
+    tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+    return tensors and _torch.storage_id(a) == _torch.storage_id(b)

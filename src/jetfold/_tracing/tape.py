@@ -1,0 +1,226 @@
+"""The tape: a hashable list of steps, which is both the cache key and the source of the graph.
+
+Each entry is a step and the numbers of its operands. It defines the next `step.count` values.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from jetfold import _primitives as p
+from jetfold._graph import NOMINAL, Graph, Node, Primitive, Shape, Type, leaf, source, substitute
+from jetfold._transforms.staged import ELEMENT, MAPPED
+
+
+class Meta:
+    """What Python can see of a tensor besides its values. Interned, so it hashes by identity."""
+
+    __slots__ = ("device", "dtype", "shape", "strides", "type")
+
+    def __init__(
+        self, shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.shape, self.strides, self.dtype, self.device = shape, strides, dtype, device
+        self.type = Type(shape, dtype, device)
+
+
+_metas: dict[tuple[Any, ...], Meta] = {}
+MEMO_SIZE = 1 << 15
+
+
+def intern(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device) -> Meta:
+    key = (shape, strides, dtype, device)
+    if (meta := _metas.get(key)) is None:
+        if len(_metas) > MEMO_SIZE:
+            _metas.clear()
+        meta = _metas[key] = Meta(tuple(shape), strides, dtype, device)
+    return meta
+
+
+def meta_of(tensor: torch.Tensor) -> Meta:
+    return intern(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+
+def dense(type: Type, like: Sequence[int] | None = None) -> Meta:
+    """A layout without gaps: contiguous, or with its axes in the order of the strides `like`."""
+    axes = list(range(len(type.shape)))
+    if like is not None:
+        axes.sort(key=lambda axis: -like[axis])
+    strides, step = [1] * len(axes), 1
+    for axis in reversed(axes):
+        strides[axis], step = step, step * max(type.shape[axis], 1)
+    return intern(type.shape, tuple(strides), type.dtype, type.device)
+
+
+class Step:
+    __slots__ = ()
+    count: int = 1
+    heavy: bool = False
+    """Whether a value that Python has asked for is worth feeding to the final program."""
+
+    def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
+        """`name` is unique to the entry."""
+        raise NotImplementedError
+
+    def needs(self, operands: tuple[int, ...]) -> tuple[int, ...]:
+        """The operands that `replay` takes."""
+        return operands
+
+    def replay(self, operands: Sequence[Any]) -> Sequence[torch.Tensor] | None:
+        """The results on real tensors, or `None` if that takes a compiled program."""
+        return None
+
+    def sources(self, operands: tuple[int, ...]) -> tuple[int, ...]:
+        """The operands whose uses, upstream of the other operands, this step transforms."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Input(Step):
+    """A tensor. If `mapped`, one sample of a tensor whose length is known only at run time."""
+
+    meta: Meta
+    mapped: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Number(Step):
+    dtype: torch.dtype
+
+
+NUMBERS = {float: Number(torch.float64), int: Number(torch.int64)}
+
+
+@dataclass(frozen=True, eq=False)
+class Mark(Step):
+    """A value under a new number, through a marker or unchanged."""
+
+    op: Primitive | None
+
+    def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
+        return [self.op(*operands) if self.op else operands[0]]
+
+    def replay(self, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
+        return operands[:1]
+
+
+ALIAS, DETACH, NO_GRAD = Mark(None), Mark(p.STOP), Mark(p.FREEZE)
+
+
+@dataclass(frozen=True)
+class Relabel(Step):
+    forward: bool
+
+    def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
+        return [p.RELABEL(*operands, forward=self.forward)]
+
+    def replay(self, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
+        return operands[:1]
+
+
+class _Element(Step):
+    def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
+        return [ELEMENT(operands[0], name=name)]
+
+
+SAMPLE = _Element()
+
+
+@dataclass(frozen=True)
+class Staged(Step):
+    """A transform. Its operands are `outputs` values, then `variables` sources, then vectors."""
+
+    op: Primitive
+    outputs: int
+    variables: int
+    count: int = field()
+    params: tuple[tuple[str, Any], ...] = ()
+
+    def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
+        return self.op(*operands, count=self.outputs, **dict(self.params)).unpack()
+
+    def sources(self, operands: tuple[int, ...]) -> tuple[int, ...]:
+        return operands[self.outputs : self.outputs + self.variables]
+
+
+class Retroactive(Step):
+    """A step whose result also replaces its first operand in the uses made so far."""
+
+    def sources(self, operands: tuple[int, ...]) -> tuple[int, ...]:
+        return operands[:2]
+
+
+Entry = tuple[Step, tuple[int, ...]]
+
+
+class Tape(NamedTuple):
+    entries: tuple[Entry, ...]
+    outputs: tuple[int, ...]
+    known: tuple[int, ...] = ()
+    """Values that were computed while tracing. They follow the tensors among the inputs."""
+
+
+class Job(NamedTuple):
+    """A tape and all that one run of it needs."""
+
+    tape: Tape
+    tensors: list[torch.Tensor]
+    numbers: tuple[float, ...]
+    size: int | None
+    """The length of the mapped inputs, if there are any."""
+    chunk: int | None = None
+
+
+def build(tape: Tape, numbers: Sequence[float | None], lines: Sequence[str] | None = None) -> Graph:
+    """The graph of a tape, with its transforms still staged.
+
+    The inputs are the tensors, then the known values, then each number that is `None`.
+    """
+    marked = {
+        value
+        for step, operands in tape.entries
+        if not (isinstance(step, Staged) and step.op is MAPPED)
+        for value in step.sources(operands)
+    }
+    known: dict[int, Any] = dict.fromkeys(tape.known)
+    values: list[Any] = []
+    variables: dict[int, Node] = {}
+    tensors, changing, remaining = [], [], iter(numbers)
+    for name, (step, operands) in enumerate(tape.entries):
+        source.line = lines[name] if lines else None
+        results: Sequence[Any]
+        if isinstance(step, Input):
+            type = step.meta.type
+            tensors.append(leaf(type.with_shape((NOMINAL, *type.shape)) if step.mapped else type))
+            results = [ELEMENT(tensors[-1], name=name) if step.mapped else tensors[-1]]
+        elif isinstance(step, Number):
+            if (number := next(remaining)) is None:
+                changing.append(leaf(Type((), step.dtype, p.CPU)))
+            results = [p.WEAK(changing[-1]) if number is None else number]
+        else:
+            nodes = [values[value] for value in operands]
+            if isinstance(step, Staged):  # differentiate upstream of any hook on a variable
+                for i, value in enumerate(step.sources(operands), step.outputs):
+                    nodes[i] = variables.get(value, nodes[i])
+            results = step.lower(nodes, name)
+            if isinstance(step, Retroactive):
+                _replace(values, operands[0], results[0])
+        for node in results:
+            value = len(values)
+            if value in known:
+                known[value] = leaf(node.type)
+                node = p.KNOWN(node, known[value])
+            if value in marked:
+                node = variables[value] = p.VARIABLE(node, name=value)
+            values.append(node)
+    source.line = None
+    return Graph([*tensors, *known.values(), *changing], [values[v] for v in tape.outputs])
+
+
+def _replace(values: list[Any], first: int, new: Node) -> None:
+    later = [v for v in range(first, len(values)) if isinstance(values[v], Node)]
+    replaced = substitute([values[v] for v in later], {values[first]: new})
+    for value, node in zip(later, replaced, strict=True):
+        values[value] = node

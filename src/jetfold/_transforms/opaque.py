@@ -1,0 +1,216 @@
+"""Python that runs inside a program: the fallback's operations, and users' derivative rules.
+
+The graph cannot see into such a call, so a transform of it is another call: one that applies the
+transform at run time, with the engine that the innermost function names.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from jetfold import _torch
+from jetfold._graph import Node, Nodes, Primitive, Shape, Tangents, Type
+from jetfold._primitives import all_mapped, sum_
+
+Flags = tuple[bool, ...]
+Function = Callable[..., Sequence[Tensor]]
+
+
+class Engine(Protocol):
+    """Transforms of a function from tensors to a sequence of tensors."""
+
+    def vjp(self, f: Function, xs: Sequence[Tensor], cts: Sequence[Tensor]) -> Sequence[Tensor]: ...
+
+    def jvp(self, f: Function, xs: Sequence[Tensor], ts: Sequence[Tensor]) -> Sequence[Tensor]: ...
+
+    def vmap(self, f: Function, xs: Sequence[Tensor], mapped: Flags) -> Sequence[Tensor]: ...
+
+
+class Call(Protocol):
+    """A hashable function from tensors to a sequence of tensors."""
+
+    @property
+    def engine(self) -> Engine: ...
+
+    def __call__(self, *args: Tensor) -> Sequence[Tensor]: ...
+
+
+def _pick(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    return [item for item, flag in zip(items, flags, strict=False) if flag]
+
+
+def _spread(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    remaining = iter(items)
+    return [next(remaining) if flag else None for flag in flags]
+
+
+def _present(tangents: Tangents) -> Flags:
+    return tuple(tangent is not None for tangent in tangents)
+
+
+@dataclass(frozen=True)
+class _Derivative:
+    """`(*args, *vectors)` gives the JVP or VJP between some arguments and some results."""
+
+    inner: Call
+    forward: bool
+    inputs: Flags
+    outputs: Flags
+
+    @property
+    def engine(self) -> Engine:
+        return self.inner.engine
+
+    def __call__(self, *args: Tensor) -> Sequence[Tensor]:
+        primals, vectors = args[: len(self.inputs)], args[len(self.inputs) :]
+
+        def restricted(*xs: Tensor) -> list[Tensor]:
+            filled = zip(_spread(xs, self.inputs), primals, strict=True)
+            return _pick(self.inner(*(old if x is None else x for x, old in filled)), self.outputs)
+
+        transform = self.engine.jvp if self.forward else self.engine.vjp
+        return transform(restricted, _pick(primals, self.inputs), vectors)
+
+
+@dataclass(frozen=True)
+class _Mapped:
+    inner: Call
+    mapped: Flags
+
+    @property
+    def engine(self) -> Engine:
+        return self.inner.engine
+
+    def __call__(self, *args: Tensor) -> Sequence[Tensor]:
+        return self.engine.vmap(self.inner, args, self.mapped)
+
+
+def _run(*args: Tensor, call: Call, shapes: tuple[Shape, ...], kinds: Any) -> list[Tensor]:
+    results = [
+        torch.empty(shape, dtype=dtype, device=device)
+        for shape, (dtype, device) in zip(shapes, kinds, strict=True)
+    ]
+    if any(result.numel() for result in results):
+        with _torch.ordinary_dispatch(), torch.no_grad():
+            for result, value in zip(results, call(*args), strict=True):
+                result.copy_(value)  # a copy, because a rule may return its argument
+    return results
+
+
+def opaque(call: Call, args: Nodes, types: Sequence[Type]) -> list[Node]:
+    """The results of a call whose types are known."""
+    shapes, kinds = tuple(t.shape for t in types), tuple(t[1:] for t in types)
+    return OPAQUE(*args, call=call, shapes=shapes, kinds=kinds).unpack() if types else []
+
+
+def _opaque_jvp(node: Node, tangents: Tangents) -> Tangents:
+    inputs, outputs = _present(tangents), tuple(part.inexact for part in node.unpack())
+    call = _Derivative(node.params["call"], True, inputs, outputs)
+    args = [*node.args, *_pick(tangents, inputs)]
+    return _spread(opaque(call, args, _pick(node.parts, outputs)), outputs)
+
+
+def _opaque_pullback(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
+    outputs = _present(cotangents)
+    call = _Derivative(node.params["call"], False, tuple(wanted), outputs)
+    types = [arg.type for arg in _pick(node.args, wanted)]
+    return _spread(opaque(call, [*node.args, *_pick(cotangents, outputs)], types), wanted)
+
+
+def _opaque_batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> list[Node]:
+    types = [part.with_shape((size, *part.shape)) for part in node.parts]
+    return opaque(_Mapped(node.params["call"], tuple(mapped)), args, types)
+
+
+OPAQUE = Primitive(
+    "opaque",
+    lambda *_, call, shapes, kinds: [Type(s, *k) for s, k in zip(shapes, kinds, strict=True)],
+    _run,
+    jvp=_opaque_jvp,
+    pullback=_opaque_pullback,
+    batch=_opaque_batch,
+    barrier=True,
+    fusible=False,
+    pure=False,
+)
+
+
+class Rules(Protocol):
+    """A user's derivative rules. Both calls take `(handle, *results, *saved, *vectors)`."""
+
+    def backward(self, present: Flags, wanted: Flags) -> Call: ...
+
+    def jvp(self, present: Flags, wanted: Flags) -> Call | None:
+        """`None` if the tangent passes unchanged, as it passes a hook."""
+
+
+def _apply_rule(node: Node, call: Call, vectors: Nodes, vector_maps: Any, types: Any) -> list[Node]:
+    """Call a rule, under each `vmap` that the node has passed through, innermost first."""
+    fixed = node.params["inputs"] + 1
+    saved = node.args[fixed + len(node.parts) :]
+    for mapped, vector_flags in zip(node.params["maps"], vector_maps, strict=True):
+        call = _Mapped(call, (False, *mapped[fixed:], *vector_flags))
+    return opaque(call, [node.args[0], *node.unpack(), *saved, *vectors], types)
+
+
+def _custom_jvp(node: Node, tangents: Tangents) -> Tangents | None:
+    tangents = tangents[1 : node.params["inputs"] + 1]
+    present, wanted = _present(tangents), tuple(part.inexact for part in node.unpack())
+    call = node.params["rules"].jvp(present, wanted)
+    if call is None or not any(present):
+        return list(tangents) if call is None else None
+    maps = [_pick(mapped[1:], present) for mapped in node.params["maps"]]
+    types = _pick(node.parts, wanted)
+    return _spread(_apply_rule(node, call, _pick(tangents, present), maps, types), wanted)
+
+
+def _custom_pullback(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
+    maps = node.params["maps"]
+    present, wanted = _present(cotangents), tuple(wanted[1 : node.params["inputs"] + 1])
+    indices = [i + 1 for i, want in enumerate(wanted) if want]
+    types = []
+    for i in indices:
+        sample = node.args[i].shape[sum(mapped[i] for mapped in maps) :]
+        types.append(node.args[i].type.with_shape(node.shape[: len(maps)] + sample))
+    call = node.params["rules"].backward(present, wanted)
+    vector_maps = [[True] * sum(present)] * len(maps)
+    results = _apply_rule(node, call, _pick(cotangents, present), vector_maps, types)
+    totals = [
+        sum_(result, [axis for axis, mapped in enumerate(reversed(maps)) if not mapped[i]])
+        for i, result in zip(indices, results, strict=True)
+    ]
+    return [None, *_spread(totals, wanted)]
+
+
+def _custom_batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Node:
+    args, mapped = list(args), list(mapped)
+    results = slice(node.params["inputs"] + 1, node.params["inputs"] + 1 + len(node.parts))
+    args[results] = all_mapped(args[results], mapped[results], size)
+    mapped[results] = [True] * len(node.parts)
+    return CUSTOM(*args, **{**node.params, "maps": (*node.params["maps"], tuple(mapped))})
+
+
+def custom_results(node: Node, args: Nodes) -> list[Node]:
+    """The arguments of a custom node that are its values."""
+    return list(args[node.params["inputs"] + 1 :][: len(node.parts)])
+
+
+CUSTOM: Primitive = Primitive(
+    "custom",
+    lambda *args, inputs, outputs, **_: [arg.type for arg in args[inputs + 1 :][:outputs]],
+    None,
+    jvp=_custom_jvp,
+    pullback=_custom_pullback,
+    batch=_custom_batch,
+    barrier=True,
+)
+"""`(handle, *inputs, *results, *saved)` gives the results, with the user's `rules` as derivatives.
+
+The handle carries the call's Python state at run time. A hook has an `owner`: the variable whose
+reverse pass it belongs to.
+"""

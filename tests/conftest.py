@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+import jetfold
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def budget():
+    """Set `config.memory_budget` for one test."""
+    previous = jetfold.config.memory_budget
+    yield lambda size: setattr(jetfold.config, "memory_budget", size)
+    jetfold.config.memory_budget = previous
