@@ -1,7 +1,6 @@
 """Arithmetic, comparisons and selection."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -68,11 +67,6 @@ def _pow(x: Node, exponent: p.Operand) -> Node:
 @lowering(aten.reciprocal)
 def _reciprocal(x: Node) -> Node:
     return 1 / floating(x)
-
-
-@lowering(aten.abs)
-def _abs(x: Node) -> Any:
-    return NotImplemented if x.dtype.is_complex else p.ABS(x)
 
 
 @lowering(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, numbers=(1, 2))
