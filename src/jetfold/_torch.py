@@ -245,3 +245,9 @@ def stored_indices(matrix: torch.Tensor) -> torch.Tensor:
 def stored_count(matrix: torch.Tensor) -> int:
     """The number of entries in a COO tensor, or in each matrix of a compressed one."""
     return matrix._nnz()
+
+
+def stored_values(matrix: torch.Tensor) -> torch.Tensor:
+    """A sparse tensor's values as stored, in a plain tensor on the same memory."""
+    values = matrix._values() if matrix.is_sparse else torch.Tensor.values(matrix)
+    return values.data

@@ -5,6 +5,6 @@ PyTorch's autograd outside one. Leading axes of the dense operands broadcast, ag
 and against a batched pattern's own. No step allocates m × n or nnz × k elements.
 """
 
-from jetfold._products.sparse import sampled_addmm, sddmm, spmm
+from jetfold._api.sparse import sampled_addmm, sddmm, spmm
 
 __all__ = ["sampled_addmm", "sddmm", "spmm"]

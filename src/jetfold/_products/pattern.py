@@ -134,15 +134,16 @@ def coordinates(indices: Indices, shape: Shape) -> tuple[Tensor, ...]:
     return tuple(axis.flatten().long() for axis in (*grid[:-1], *stored))
 
 
-def repeated(indices: Indices, batch: Shape) -> Indices:
-    """The indices of a tensor with the new leading axes `batch`, whose items have this pattern."""
+def stacked(indices: Indices, batch: Shape) -> Indices:
+    """The indices of one tensor that holds a batch of patterns, to which `indices` broadcast."""
     if len(indices) == 2:
-        return tuple(index.expand(*batch, *index.shape).contiguous() for index in indices)
+        return tuple(index.expand(*batch, index.shape[-1]).contiguous() for index in indices)
     (stored,) = indices
-    count, nnz = prod(batch), stored.shape[1]
+    count, (rank, nnz) = prod(batch), stored.shape[-2:]
     items = torch.arange(count, device=stored.device)[:, None].expand(count, nnz).flatten()
-    axes = [items // prod(batch[i + 1 :]) % size for i, size in enumerate(batch)]
-    return (torch.cat([torch.stack(axes), stored.repeat(1, count)]),)
+    axes = [items // max(prod(batch[i + 1 :]), 1) % max(size, 1) for i, size in enumerate(batch)]
+    stored = stored.expand(*batch, rank, nnz).movedim(-2, 0).reshape(rank, count * nnz)
+    return (torch.cat([torch.stack(axes), stored]),)
 
 
 def ravel(position: tuple[Tensor, ...], shape: Shape) -> Tensor:

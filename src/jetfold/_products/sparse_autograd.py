@@ -46,9 +46,9 @@ def _trailing(pattern: Pattern) -> Shape:
     return pattern.shape[leading_rank(pattern.indices) :]
 
 
-def assemble(pattern: Pattern, values: Tensor) -> Tensor:
-    """A new sparse tensor with these values on the pattern, which if COO must be coalesced."""
-    matrix: Tensor = _Assemble.apply(pattern, values)  # type: ignore[no-untyped-call]
+def assemble(pattern: Pattern, values: Tensor, coalesced: bool = True) -> Tensor:
+    """A new sparse tensor with these values on the pattern."""
+    matrix: Tensor = _Assemble.apply(pattern, values, coalesced)  # type: ignore[no-untyped-call]
     if pattern.is_csr and matrix.requires_grad:
         matrix.__class__ = CsrTensor
     return matrix
@@ -171,7 +171,7 @@ torch.library.register_autograd(
 
 class _Assemble(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pattern: Pattern, values: Tensor) -> Tensor:
+    def forward(ctx: Any, pattern: Pattern, values: Tensor, coalesced: bool) -> Tensor:
         ctx.pattern = pattern
         # In-place operations on a sparse tensor may write to its indices, so it owns them.
         indices = tuple(index.clone() for index in pattern.indices)
@@ -180,12 +180,12 @@ class _Assemble(torch.autograd.Function):
         if pattern.is_csr:
             return sparse_kernels.csr_tensor(indices[0], indices[1], values, pattern.shape)
         return torch.sparse_coo_tensor(
-            indices[0], values, pattern.shape, check_invariants=False, is_coalesced=True
+            indices[0], values, pattern.shape, check_invariants=False, is_coalesced=coalesced
         )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, project(ctx.pattern, grad)
+        return None, project(ctx.pattern, grad), None
 
 
 class _Entries(torch.autograd.Function):

@@ -1,10 +1,12 @@
-"""The functions of `jetfold.sparse`, outside a transform. Inside one, the tracer takes the call."""
+"""The functions of `jetfold.sparse`."""
 
 from torch import Tensor
 
+from jetfold import _torch
 from jetfold._products import sparse_autograd as autograd
 from jetfold._products import sparse_checks as checks
-from jetfold._products.pattern import Pattern, pattern_of, repeated
+from jetfold._products.pattern import Pattern, pattern_of, stacked
+from jetfold._tracing import sparse_products as traced
 
 
 def sampled_addmm(
@@ -18,6 +20,8 @@ def sampled_addmm(
     If only the result's values are wanted, `sddmm` spares building a sparse tensor.
     """
     checks.check_sparse("sampled_addmm", "input", input)
+    if _torch.is_tracing():
+        return traced.sampled_addmm(input, mat1, mat2, beta=beta, alpha=alpha)
     left, right = checks.factors("sampled_addmm", input, mat1, mat2)
     checks.check_dtypes("sampled_addmm", input=input, mat1=mat1)
     pattern = _pattern(input)
@@ -27,7 +31,8 @@ def sampled_addmm(
     product = autograd.sddmm(pattern, left, right)
     values = checks.blend(autograd.entries(pattern, input), product, beta, alpha)
     if batch := left.shape[: -input.ndim]:
-        pattern = pattern_of(repeated(pattern.indices, batch), (*batch, *input.shape))
+        indices = stacked(pattern.indices, tuple(values.shape[:-1]))
+        pattern = pattern_of(indices, (*batch, *input.shape))
     return autograd.assemble(pattern, values.reshape(pattern.values_shape))
 
 
@@ -38,6 +43,8 @@ def sddmm(pattern: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
     taken as stored, so a repeated position gets a value each time.
     """
     checks.check_sparse("sddmm", "pattern", pattern)
+    if _torch.is_tracing():
+        return traced.sddmm(pattern, mat1, mat2)
     left, right = checks.factors("sddmm", pattern, mat1, mat2)
     return autograd.sddmm(_pattern(pattern), left, right)
 
@@ -51,6 +58,8 @@ def spmm(pattern: Tensor, values: Tensor, dense: Tensor) -> Tensor:
     checks.check_sparse("spmm", "pattern", pattern)
     if isinstance(dense, Tensor) and dense.ndim == 1:
         return spmm(pattern, values, dense.unsqueeze(1)).squeeze(-1)
+    if _torch.is_tracing():
+        return traced.spmm(pattern, values, dense)
     values, dense = checks.weights_and_rows("spmm", pattern, values, dense)
     return autograd.spmm(_pattern(pattern), values, dense)
 

@@ -1,0 +1,107 @@
+"""Sparse tensors among a transform's arguments and results. Their values take their places."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from jetfold import _torch
+from jetfold._errors import unsupported
+from jetfold._tracing import sparse
+from jetfold._tracing.sparse import Structure
+
+
+class SparseSpec(NamedTuple):
+    """The structure of a tree that holds sparse tensors."""
+
+    spec: Any
+    size: int
+    structures: tuple[tuple[int, Structure], ...]
+    """For each sparse leaf, its place. If the indices are leaves too, each is None here."""
+
+
+def holds_sparse(leaves: Sequence[Any]) -> bool:
+    with _torch.Unobserved():
+        return any(map(sparse.is_sparse, leaves))
+
+
+def variables(leaves: list[Any], spec: Any) -> tuple[list[Any], Any]:
+    """For derivatives: each sparse leaf is its values, and the spec keeps its indices."""
+    if not holds_sparse(leaves):
+        return leaves, spec
+    leaves, structures = list(leaves), []
+    for place, leaf in enumerate(leaves):
+        if sparse.is_sparse(leaf):
+            if leaf.is_sparse and not leaf.is_coalesced():
+                leaf = sparse.coalesced(leaf) if _torch.is_tracing() else leaf.coalesce()
+            structure, leaves[place] = sparse.split(leaf)
+            structures.append((place, structure))
+    return leaves, SparseSpec(spec, len(leaves), tuple(structures))
+
+
+def results(api: str, leaves: list[Any], spec: Any) -> tuple[list[Any], Any]:
+    """As `variables`, for the results of a function that `api` differentiates."""
+    leaves, spec = variables(leaves, spec)
+    if type(spec) is SparseSpec and api not in ("vjp", "jvp", "linearize"):
+        raise unsupported(f"a sparse result under {api}", "Return its .values() instead.")
+    return leaves, spec
+
+
+def spread(
+    leaves: list[Any], spec: Any, dims: Sequence[int | None] | None = None
+) -> tuple[list[Any], Any, list[int | None]]:
+    """Each sparse leaf is its values, and its indices follow all the other leaves.
+
+    With `dims`, the axes of a `vmap`, only mapped leaves are spread, and `dims` is extended.
+    """
+    axes = [0] * len(leaves) if dims is None else list(dims)
+    if not holds_sparse(leaves):
+        return leaves, spec, axes
+    size, leaves, structures = len(leaves), list(leaves), []
+    for place in range(size):
+        if sparse.is_sparse(leaves[place]) and axes[place] is not None:
+            if axes[place] != 0:
+                raise unsupported("mapping a sparse tensor along another axis than 0", "Use 0.")
+            structure, leaves[place] = sparse.split(leaves[place])
+            leaves += structure.indices
+            axes += [0] * len(structure.indices)
+            blank: Any = (None,) * len(structure.indices)
+            structures.append((place, structure._replace(indices=blank)))
+    return leaves, SparseSpec(spec, size, tuple(structures)), axes
+
+
+def mapped(
+    leaves: list[Any], spec: Any, dims: list[int | None]
+) -> tuple[list[Any], Any, list[int | None]]:
+    """As `spread`, for the arguments of a `vmap`, whose samples need equally many entries."""
+    if not holds_sparse(leaves):
+        return leaves, spec, dims
+    for leaf, dim in zip(leaves, dims, strict=True):
+        if dim is not None and sparse.is_sparse(leaf) and (leaf.is_sparse or leaf.ndim < 3):
+            remedy = "Map a batched CSR tensor, or map the values and use sparse.spmm."
+            raise unsupported("vmap over a COO tensor, or over a sparse matrix's rows", remedy)
+    return spread(leaves, spec, dims)
+
+
+def gather(leaves: Sequence[Any], spec: SparseSpec) -> list[Any]:
+    """Undo `variables` or `spread`."""
+    result, following = list(leaves[: spec.size]), iter(leaves[spec.size :])
+    for place, structure in spec.structures:
+        indices = tuple(next(following) if i is None else i for i in structure.indices)
+        result[place] = structure._replace(indices=indices).holding(result[place])
+    return result
+
+
+def vectors(leaves: list[Any], spec: SparseSpec) -> list[Any]:
+    """Tangents or cotangents, dense or sparse, as vectors for the values of sparse tensors."""
+    leaves = list(leaves)
+    for place, structure in spec.structures:
+        vector = leaves[place]
+        if isinstance(vector, Tensor):
+            if vector.shape != structure.full_shape:
+                raise RuntimeError(
+                    f"Mismatch in shape: a vector of shape {list(vector.shape)} belongs to a "
+                    f"sparse tensor of shape {list(structure.full_shape)}"
+                )
+            leaves[place] = sparse.project(structure, vector)
+    return leaves
