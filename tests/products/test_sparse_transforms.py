@@ -48,10 +48,12 @@ TRANSFORMS = {
     "hessian": lambda lib, f, args: lib.hessian(scalar(f), ALL)(*args),
     "third": lambda lib, f, args: lib.jacrev(lib.hessian(scalar(f), 1), 0)(*args),
     "vmap": lambda lib, f, args: lib.vmap(f)(*stack(args)),
-    "vmap of one": lambda lib, f, args: lib.vmap(f, (None, 0, None))(args[0], stack(args)[1], args[2]),
-    "per sample": lambda lib, f, args: lib.vmap(lib.grad(scalar(f), ALL), (0, None, None), chunk_size=2)(
-        stack(args)[0], *args[1:]
+    "vmap of one": lambda lib, f, args: lib.vmap(f, (None, 0, None))(
+        args[0], stack(args)[1], args[2]
     ),
+    "per sample": lambda lib, f, args: lib.vmap(
+        lib.grad(scalar(f), ALL), (0, None, None), chunk_size=2
+    )(stack(args)[0], *args[1:]),
     "backward": backward,
 }
 
@@ -88,7 +90,9 @@ def build(matrix, values):
     """PyTorch's constructor, on the pattern of `matrix`."""
     if matrix.is_sparse:
         return torch.sparse_coo_tensor(matrix.indices(), values, matrix.shape)
-    return torch.sparse_csr_tensor(matrix.crow_indices(), matrix.col_indices(), values, matrix.shape)
+    return torch.sparse_csr_tensor(
+        matrix.crow_indices(), matrix.col_indices(), values, matrix.shape
+    )
 
 
 def canonical(s):
@@ -211,7 +215,9 @@ def test_sparse_results(layout):
 def test_vmap_over_patterns():
     mask = random_mask((5, M, N), NNZ)
     matrices, x = on_mask(mask, randn(5, NNZ), torch.sparse_csr), randn(N, K)
-    run = lambda lib, s: lib.vmap(lib.jacrev(lambda s, x: (s @ x).sin(), 1), (0, None), chunk_size=2)(s, x)
+    run = lambda lib, s: lib.vmap(
+        lib.jacrev(lambda s, x: (s @ x).sin(), 1), (0, None), chunk_size=2
+    )(s, x)
     expected = run(torch.func, matrices.to_dense())
     assert_close(run(jetfold, matrices), expected)
 
@@ -237,7 +243,7 @@ def test_repeated_positions_add_up_before_a_nonlinear_function():
 
 
 def test_nothing_is_stale():
-    mask, matrix = random_sparse((M, N), NNZ, torch.sparse_csr)
+    _, matrix = random_sparse((M, N), NNZ, torch.sparse_csr)
     f, x = jetfold.jacrev(lambda x: matrix @ x), randn(N)
     assert_close(f(x), matrix.to_dense())
     matrix.values().mul_(2)

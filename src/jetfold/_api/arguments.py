@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from jetfold._tracing import sparse_trees
+from jetfold._tracing import sparse
 from jetfold._tracing.session import flatten
 
 Argnums = int | tuple[int, ...]
@@ -71,7 +71,7 @@ def inputs_of(api: str, tree: Any, error: type[Exception] = ValueError) -> tuple
                 f"{api}: only Tensors of floating point or complex dtype can require gradients, "
                 f"got {leaf.dtype}. Convert it, or leave it out of argnums."
             )
-    return sparse_trees.variables(leaves, spec)
+    return sparse.trees.variables(leaves, spec)
 
 
 def outputs_of(api: str, tree: Any, inexact: bool) -> tuple[list[Tensor], Any]:
@@ -88,14 +88,14 @@ def outputs_of(api: str, tree: Any, inexact: bool) -> tuple[list[Tensor], Any]:
                 f"{api}: All outputs of f must be floating-point or complex Tensors, got "
                 f"{leaf.dtype}. Return other results with has_aux=True."
             )
-    return sparse_trees.results(api, leaves, spec)
+    return sparse.trees.results(api, leaves, spec)
 
 
 def vectors_for(what: str, tree: Any, spec: Any, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
     """Tangents or cotangents, which must mirror the tensors that they belong to."""
     leaves, actual = flatten(tree)
-    if type(spec) is sparse_trees.SparseSpec and actual == spec.spec:
-        leaves, spec = sparse_trees.vectors(leaves, spec), spec.spec
+    if type(spec) is sparse.trees.SparseSpec and actual == spec.spec:
+        leaves, spec = sparse.trees.vectors(leaves, spec), spec.spec
     if actual != spec:
         raise RuntimeError(
             f"Expected the {what} to have the same pytree structure as the tensors that they "

@@ -7,7 +7,7 @@ from torch import Tensor
 from jetfold import _torch
 from jetfold._api.arguments import Function, check_chunk_size, wraps
 from jetfold._api.cache import traced
-from jetfold._tracing import sparse_trees
+from jetfold._tracing import sparse
 from jetfold._tracing.placeholder import placeholder
 from jetfold._tracing.session import flatten, unflatten
 from jetfold._tracing.tape import dense
@@ -44,7 +44,7 @@ def vmap(
 
     @wraps(func)
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, spec, dims = sparse_trees.mapped(*_mapped_inputs(args, in_dims))
+        leaves, spec, dims = sparse.trees.mapped(*_mapped_inputs(args, in_dims))
         if any(not isinstance(d, int | None) for d in _torch.tree_flatten(out_dims)[0]):
             raise ValueError(f"vmap: out_dims must be an int, None or a tree of them: {out_dims}")
         stacks = {
@@ -67,7 +67,7 @@ def vmap(
             filled = [samples.get(i, leaf) for i, leaf in enumerate(leaves)]
             results, out_spec = flatten(func(*unflatten(filled, spec), **kwargs))
             axes = _output_dims(results, out_spec, out_dims)
-            results, *layout[:] = sparse_trees.spread(results, out_spec, axes)
+            results, *layout[:] = sparse.trees.spread(results, out_spec, axes)
             return results
 
         def body(trace: Trace) -> list[Any]:

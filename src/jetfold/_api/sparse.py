@@ -6,7 +6,7 @@ from jetfold import _torch
 from jetfold._products import sparse_autograd as autograd
 from jetfold._products import sparse_checks as checks
 from jetfold._products.pattern import Pattern, pattern_of, stacked
-from jetfold._tracing import sparse_products as traced
+from jetfold._tracing.sparse import products as traced
 
 
 def sampled_addmm(

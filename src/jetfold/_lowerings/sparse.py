@@ -1,4 +1,4 @@
-"""jetfold's own sparse operators. `_tracing/sparse_rules.py` rewrites PyTorch's spellings to them."""
+"""jetfold's own sparse operators. `_tracing/sparse/` rewrites PyTorch's spellings to them."""
 
 import torch
 

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from jetfold import _torch
 from jetfold._errors import unsupported
 from jetfold._lowerings.registry import DECOMPOSITIONS, LOWERINGS
-from jetfold._tracing import custom, sparse_rules
+from jetfold._tracing import custom, sparse
 from jetfold._tracing.mutation import rebind
 from jetfold._tracing.placeholder import Placeholder
 from jetfold._tracing.trace import Trace
 
 aten = torch.ops.aten
 _TENSORS = {Placeholder, Tensor, nn.Parameter}
-_MAYBE_SPARSE, _STRIDED = sparse_rules.MAYBE_SPARSE, torch.strided
+_MAYBE_SPARSE, _STRIDED = sparse.calls.MAYBE_SPARSE, torch.strided
 _SHORT_CUTS: dict[Any, dict[int, Any]] = {}
 """For a function and a pattern of plain arguments, the ATen operation that it would dispatch to.
 
@@ -32,7 +32,7 @@ class Interceptor:
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for arg in (*args, *kwargs.values()) if kwargs else args:
             if type(arg) in _MAYBE_SPARSE and arg.layout is not _STRIDED:
-                return sparse_rules.call(self.trace, func, args, kwargs or {})
+                return sparse.calls.call(self.trace, func, args, kwargs or {})
         patterns = _SHORT_CUTS.get(func)
         if patterns is None:
             special = _SPECIAL.get(func)
@@ -156,6 +156,6 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     torch.autograd.backward: _backward,
     Tensor.register_hook: custom.register_hook,
     torch.autograd.grad: custom.autograd_grad,
-    **sparse_rules.CONSTRUCTORS,
+    **sparse.calls.CONSTRUCTORS,
     **{getattr(torch, name): _factory for name in _FACTORIES.split()},
 }

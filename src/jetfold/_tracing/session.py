@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _lowerings, _torch
-from jetfold._tracing import custom, functions, sparse_trees
+from jetfold._tracing import custom, functions, sparse
 from jetfold._tracing.dispatch import Recorder
 from jetfold._tracing.placeholder import Placeholder
 from jetfold._tracing.tape import Job, Tape
@@ -28,8 +28,8 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
 
 
 def unflatten(leaves: Sequence[Any], spec: Any) -> Any:
-    if type(spec) is sparse_trees.SparseSpec:
-        leaves, spec = sparse_trees.gather(leaves, spec), spec.spec
+    if type(spec) is sparse.trees.SparseSpec:
+        leaves, spec = sparse.trees.gather(leaves, spec), spec.spec
     return leaves[0] if spec is None else _torch.tree_unflatten(leaves, spec)
 
 
@@ -42,7 +42,7 @@ class Session:
         torch.set_autocast_cache_enabled(False)  # its cache would keep placeholders
         try:
             with _torch.Recording(trace, functions.Interceptor(trace), Recorder(trace)):
-                self.leaves, self.spec, _ = sparse_trees.spread(*flatten(body(trace)))
+                self.leaves, self.spec, _ = sparse.trees.spread(*flatten(body(trace)))
                 self.slots = [
                     i
                     for i, x in enumerate(self.leaves)

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._errors import unsupported
-from jetfold._tracing import sparse
-from jetfold._tracing.sparse import Structure
+from jetfold._tracing.sparse.tensor import Structure, coalesced, is_sparse, project, split
 
 
 class SparseSpec(NamedTuple):
@@ -22,7 +21,7 @@ class SparseSpec(NamedTuple):
 
 def holds_sparse(leaves: Sequence[Any]) -> bool:
     with _torch.Unobserved():
-        return any(map(sparse.is_sparse, leaves))
+        return any(map(is_sparse, leaves))
 
 
 def variables(leaves: list[Any], spec: Any) -> tuple[list[Any], Any]:
@@ -31,10 +30,10 @@ def variables(leaves: list[Any], spec: Any) -> tuple[list[Any], Any]:
         return leaves, spec
     leaves, structures = list(leaves), []
     for place, leaf in enumerate(leaves):
-        if sparse.is_sparse(leaf):
+        if is_sparse(leaf):
             if leaf.is_sparse and not leaf.is_coalesced():
-                leaf = sparse.coalesced(leaf) if _torch.is_tracing() else leaf.coalesce()
-            structure, leaves[place] = sparse.split(leaf)
+                leaf = coalesced(leaf) if _torch.is_tracing() else leaf.coalesce()
+            structure, leaves[place] = split(leaf)
             structures.append((place, structure))
     return leaves, SparseSpec(spec, len(leaves), tuple(structures))
 
@@ -54,15 +53,15 @@ def spread(
 
     With `dims`, the axes of a `vmap`, only mapped leaves are spread, and `dims` is extended.
     """
-    axes = [0] * len(leaves) if dims is None else list(dims)
+    axes: list[int | None] = [0] * len(leaves) if dims is None else list(dims)
     if not holds_sparse(leaves):
         return leaves, spec, axes
     size, leaves, structures = len(leaves), list(leaves), []
     for place in range(size):
-        if sparse.is_sparse(leaves[place]) and axes[place] is not None:
+        if is_sparse(leaves[place]) and axes[place] is not None:
             if axes[place] != 0:
                 raise unsupported("mapping a sparse tensor along another axis than 0", "Use 0.")
-            structure, leaves[place] = sparse.split(leaves[place])
+            structure, leaves[place] = split(leaves[place])
             leaves += structure.indices
             axes += [0] * len(structure.indices)
             blank: Any = (None,) * len(structure.indices)
@@ -77,7 +76,7 @@ def mapped(
     if not holds_sparse(leaves):
         return leaves, spec, dims
     for leaf, dim in zip(leaves, dims, strict=True):
-        if dim is not None and sparse.is_sparse(leaf) and (leaf.is_sparse or leaf.ndim < 3):
+        if dim is not None and is_sparse(leaf) and (leaf.is_sparse or leaf.ndim < 3):
             remedy = "Map a batched CSR tensor, or map the values and use sparse.spmm."
             raise unsupported("vmap over a COO tensor, or over a sparse matrix's rows", remedy)
     return spread(leaves, spec, dims)
@@ -103,5 +102,5 @@ def vectors(leaves: list[Any], spec: SparseSpec) -> list[Any]:
                     f"Mismatch in shape: a vector of shape {list(vector.shape)} belongs to a "
                     f"sparse tensor of shape {list(structure.full_shape)}"
                 )
-            leaves[place] = sparse.project(structure, vector)
+            leaves[place] = project(structure, vector)
     return leaves

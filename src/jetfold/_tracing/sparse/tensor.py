@@ -1,4 +1,4 @@
-"""Sparse tensors in a trace. The tape is dense, so it sees only their indices and their values."""
+"""A traced sparse tensor: a structure, and a dense placeholder for its values."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class TracedSparse(Tensor):
         return matrix
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise escaped()
 
     @property
@@ -96,7 +96,7 @@ class TracedSparse(Tensor):
     def requires_grad(self) -> bool:  # type: ignore[override]
         return self.stored.requires_grad
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"traced_tensor(shape={list(self.shape)}, dtype={self.dtype}, layout={self.layout})"
 
     def is_coalesced(self) -> bool:
