@@ -1,12 +1,13 @@
 """Arithmetic, comparisons and selection."""
 
+import math
 from collections.abc import Callable
 
 import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Primitive
-from jetfold._lowerings.promotion import floating, promote
+from jetfold._lowerings.promotion import floating, promote, widened
 from jetfold._lowerings.registry import lowering
 
 aten = torch.ops.aten
@@ -43,9 +44,7 @@ def unary(op: Primitive) -> Callable[..., Node]:
     return lambda x: op(floating(x))
 
 
-lowering(aten.mul, numbers=(0, 1))(binary(p.MUL))
 lowering(aten.div.Tensor, aten.div.Scalar, numbers=(0, 1))(binary(p.DIV, inexact=True))
-lowering(aten.pow, numbers=(0, 1))(binary(p.POW))
 lowering(aten.neg)(p.NEG)
 lowering(aten.bitwise_not)(p.NOT)
 for _op in (p.EQ, p.NE, p.LT, p.LE, p.GT, p.GE, p.AND, p.OR):
@@ -54,14 +53,62 @@ for _op in (p.EXP, p.LOG, p.SQRT, p.RSQRT):
     lowering(getattr(aten, _op.name))(unary(_op))
 
 
+SQUARES: dict[Primitive, Callable[[Node], Node]] = {p.ABS: lambda x: x * x}
+"""For a primitive with a kink at 0, its square in terms of its argument.
+
+The square of a norm is smooth, but the chain rule through the kink would lose its curvature.
+"""
+
+
+@lowering(aten.mul, numbers=(0, 1))
+def _mul(x: p.Operand, y: p.Operand) -> Node:
+    a, b = promote(x, y)
+    return SQUARES[a.op](*a.args) if a is b and a.op in SQUARES else a * b
+
+
 @lowering(aten.square)
 def _square(x: Node) -> Node:
     return _pow(x, 2)
 
 
-@lowering(aten.pow.Tensor_Scalar, numbers=(1,))
-def _pow(x: Node, exponent: p.Operand) -> Node:
-    return p.POW(*promote(x, exponent))
+@lowering(aten.pow, numbers=(0, 1))
+def _pow(x: p.Operand, exponent: p.Operand) -> Node:
+    base, power = promote(x, exponent)
+    if base.op in SQUARES and isinstance(exponent, int | float) and exponent > 0 == exponent % 2:
+        return SQUARES[base.op](*base.args) ** (exponent // 2)
+    return p.POW(base, power)
+
+
+LERP = p.pointwise(
+    "lerp",
+    torch.lerp,
+    lambda t, y, a, b, weight: t * (1 - weight),
+    lambda t, y, a, b, weight: t * weight,
+    lambda t, y, a, b, weight: t * (b - a),
+    singular=False,
+)
+
+
+@lowering(aten.lerp, numbers=(2,))
+def _lerp(start: Node, end: Node, weight: p.Operand) -> Node:
+    start, end = map(widened, promote(start, end))
+    return LERP(start, end, p.like(weight, start))
+
+
+@lowering(aten.addcmul)
+def _addcmul(x: Node, a: Node, b: Node, *, value: Number) -> Node:
+    x, a, b = map(widened, promote(x, a, b))
+    return x + _scaled(a, value) * b
+
+
+@lowering(aten.addcdiv)
+def _addcdiv(x: Node, a: Node, b: Node, *, value: Number) -> Node:
+    x, a, b = map(widened, promote(x, a, b))
+    return x + _scaled(a, value) / b
+
+
+lowering(aten.deg2rad)(lambda x: floating(x) * (math.pi / 180))
+lowering(aten.rad2deg)(lambda x: floating(x) * (180 / math.pi))
 
 
 @lowering(aten.reciprocal)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import ALL, Node, Primitive, Tangents
+from jetfold._graph import ALL, Node, Primitive, Tangents, Type
 from jetfold._lowerings.activations import COS, SIN
+from jetfold._lowerings.arithmetic import SQUARES
 from jetfold._lowerings.promotion import floating
 from jetfold._lowerings.registry import lowering
 
@@ -106,6 +107,9 @@ def squared_modulus(x: Node) -> Node:
     return real(x) * real(x) + imag(x) * imag(x) if x.dtype.is_complex else x * x
 
 
+SQUARES[MODULUS] = squared_modulus
+
+
 @lowering(aten.sgn, aten.sign)
 def sign(x: Node) -> Node:
     return PHASE(x) if x.dtype.is_complex else p.SIGN(x)
@@ -121,14 +125,29 @@ def _polar(radius: Node, angle: Node) -> Node:
     return make_complex(radius * COS(angle), radius * SIN(angle))
 
 
-@lowering(aten.view_as_real, aten.view_as_real_copy)
-def _view_as_real(x: Node) -> Node:
-    return p.stack([real(x), imag(x)], -1)
+AS_REAL: Primitive = Primitive(
+    "as_real",
+    lambda x: Type((*x.shape, 2), x.dtype.to_real(), x.device),
+    lambda x: torch.view_as_real(x.resolve_conj()),
+    linear=ALL,
+    transpose=lambda node, ct, _: [AS_COMPLEX(ct)],
+    batch=p.batch_leading(),
+    simplify=lambda x: x.args[0] if x.op is AS_COMPLEX else None,
+    view=True,
+    singular=False,
+)
+AS_COMPLEX: Primitive = Primitive(
+    "as_complex",
+    lambda x: Type(x.shape[:-1], x.dtype.to_complex(), x.device),
+    lambda x: torch.complex(*x.unbind(-1)),
+    linear=ALL,
+    transpose=lambda node, ct, _: [AS_REAL(ct)],
+    batch=p.batch_leading(),
+    simplify=lambda x: x.args[0] if x.op is AS_REAL else None,
+    singular=False,
+)
+"""Each is one primitive, and the other's inverse, so that the tracer can write through them."""
 
-
-@lowering(aten.view_as_complex, aten.view_as_complex_copy)
-def _view_as_complex(x: Node) -> Node:
-    return make_complex(*p.unbind(x, -1))
-
-
+lowering(aten.view_as_real)(AS_REAL)
+lowering(aten.view_as_complex)(AS_COMPLEX)
 lowering(aten.complex)(make_complex)

@@ -99,7 +99,8 @@ def _clamp_max(x: Node, high: p.Operand) -> Node:
 
 def mean_of_ties(t: Node, x: Node, chosen: Node, axes: Shape) -> Node:
     """The tangent of a reduction that picks the value `chosen` from `x`: the mean over its ties."""
-    ties = p.eq(x, p.reshape(chosen, p.collapsed(x.shape, axes))) | p.ne(x, x)
+    chosen = p.reshape(chosen, p.collapsed(x.shape, axes))
+    ties = p.eq(x, chosen) | (p.ne(x, x) & p.ne(chosen, chosen))
     count = p.sum_(widened(p.like(ties, t)), axes)
     return p.sum_(p.where(ties, t, 0), axes) / p.like(count, t)
 
@@ -128,13 +129,13 @@ def reduce(op: Primitive, x: Node, axes: Axes, keep: bool = False) -> Node:
     return p.reshape(result, p.collapsed(x.shape, dim)) if keep else result
 
 
-def _extremum_jvp(node: Node, tangents: Tangents) -> Node:
+def selection_jvp(node: Node, tangents: Tangents) -> Node:
     assert tangents[0] is not None
     return mean_of_ties(tangents[0], node.args[0], node, node.params["dim"])
 
 
-AMAX = reduction("amax", torch.amax, jvp=_extremum_jvp, kinked=True, singular=False)
-AMIN = reduction("amin", torch.amin, jvp=_extremum_jvp, kinked=True, singular=False)
+AMAX = reduction("amax", torch.amax, jvp=selection_jvp, kinked=True, singular=False)
+AMIN = reduction("amin", torch.amin, jvp=selection_jvp, kinked=True, singular=False)
 
 
 def amax(x: Node, axes: Axes = None, keep: bool = False) -> Node:
@@ -170,7 +171,7 @@ ARGMAX, ARGMIN = _position("argmax", torch.max), _position("argmin", torch.min)
 
 
 def picked(x: Node, dim: int, keep: bool, find: Callable[[Node, int], Node]) -> tuple[Node, Node]:
-    """The entry along an axis at the index `find(x, axis)`, which keeps the axis, and that index."""
+    """The entries at the indices `find(x, axis)`, which keep the axis, and those indices."""
     if not x.ndim:
         return x, p.scalar(0, torch.int64, x.device)
     index = find(x, dim % x.ndim)

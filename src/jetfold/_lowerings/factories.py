@@ -7,7 +7,8 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Primitive, Shape, Type
-from jetfold._lowerings.promotion import result_dtype
+from jetfold._lowerings.arithmetic import LERP
+from jetfold._lowerings.promotion import result_dtype, widened
 from jetfold._lowerings.registry import lowering
 from jetfold._lowerings.views import resolved
 
@@ -90,5 +91,30 @@ for _op in (
     aten.eye.m,
     aten.tril_indices.default,
     aten.triu_indices.default,
+    aten.range.step,
+    aten.bartlett_window.default,
+    aten.bartlett_window.periodic,
+    aten.blackman_window.default,
+    aten.blackman_window.periodic,
+    aten.hamming_window.default,
+    aten.hamming_window.periodic,
+    aten.hann_window.default,
+    aten.hann_window.periodic,
 ):
     lowering(_op)(_factory(_op))
+
+
+@lowering(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
+def _linspace(start: p.Operand, end: p.Operand, steps: int, *, dtype: Any, **options: Any) -> Any:
+    """With a tensor for an end, which may be mapped or differentiated."""
+    dtype = dtype or torch.get_default_dtype()
+    if not dtype.is_floating_point or result_dtype(start, end).is_complex:
+        return NotImplemented
+    weight = widened(_factory(aten.linspace.default)(0, 1, steps, dtype=dtype, **options))
+    return LERP(p.like(start, weight), p.like(end, weight), weight)
+
+
+@lowering(aten.logspace.Tensor_Tensor, aten.logspace.Tensor_Scalar, aten.logspace.Scalar_Tensor)
+def _logspace(start: p.Operand, end: p.Operand, steps: int, base: float, **options: Any) -> Any:
+    exponents = _linspace(start, end, steps, **options)
+    return exponents if exponents is NotImplemented else p.like(base, exponents) ** exponents
