@@ -233,7 +233,6 @@ def is_observed() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast
 
 
@@ -251,3 +250,50 @@ def stored_values(matrix: torch.Tensor) -> torch.Tensor:
     """A sparse tensor's values as stored, in a plain tensor on the same memory."""
     values = matrix._values() if matrix.is_sparse else torch.Tensor.values(matrix)
     return values.data
+
+
+def to_fx(function: Callable[..., Any], args: Any, fake: bool = True) -> torch.fx.GraphModule:
+    """The ATen operations that a function runs. With `fake`, no kernel runs."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    mode = "fake" if fake else "real"
+    module: torch.fx.GraphModule = make_fx(function, tracing_mode=mode, _allow_non_fake_inputs=True)(
+        *args
+    )
+    return module
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except (exc.InvalidCxxCompiler, OSError, RuntimeError):
+        return False
+    return True
+
+
+def inductor_compile(module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+    """Unlike `torch._inductor.compile`, this uses the disk cache across processes."""
+    from torch._inductor import standalone_compile
+
+    # The layouts and kernels are chosen already, and the callers check strides.
+    settings = {"size_asserts": False, "pattern_matcher": False, "layout_optimization": False}
+    compiled: Callable[..., Any] = standalone_compile(
+        module, inputs, dynamic_shapes="from_example_inputs", options={"config_patches": settings}
+    )
+    return compiled
+
+
+def module_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """Where a module keeps its parameters, buffers, children and plain attributes."""
+    return [module._parameters, module._buffers, module._modules, module.__dict__]
+
+
+def module_hooks(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_hooks, module._backward_pre_hooks]
+
+
+def assert_all(condition: torch.Tensor, message: str) -> None:
+    """A check that a traced graph keeps."""
+    torch._assert_async(condition.all(), message)

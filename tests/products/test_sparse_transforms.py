@@ -279,3 +279,43 @@ def test_a_hessian_vector_product_allocates_nothing_large():
         jetfold.hvp(f, args, args)
     assert {"sddmm", "spmm"} <= set(seen.names)
     assert max(seen.allocations) < m * n
+
+
+@either_layout
+def test_a_custom_function_may_take_and_save_a_sparse_constant(layout):
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, matrix, x):
+            ctx.save_for_backward(matrix)
+            return matrix @ x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return None, 2 * (ctx.saved_tensors[0].t() @ grad)
+
+    matrix, x = random_sparse((M, N), NNZ, layout)[1], randn(5, N)
+    jacobians = jetfold.vmap(jetfold.jacrev(lambda x: Doubled.apply(matrix, x)))(x)
+    assert_close(jacobians, 2 * matrix.to_dense().expand(5, M, N))
+    with pytest.raises(jetfold.UnsupportedError, match="sparse argument of Doubled"):
+        jetfold.grad(lambda s: Doubled.apply(s, x[0]).sum())(matrix)
+
+
+@either_layout
+def test_a_cached_sparse_tensor_turns_real(layout):
+    matrix, x, cache = random_sparse((M, N), NNZ, layout)[1], randn(N), []
+
+    def f(x):
+        cache[:] = cache or [matrix * 2]
+        return cache[0] @ x
+
+    for _ in range(2):
+        assert_close(jetfold.jacfwd(f)(x), 2 * matrix.to_dense())
+        assert type(cache[0]) is torch.Tensor
+        assert_close(cache[0], matrix * 2)
+
+
+def test_autocast_is_as_outside_a_transform():
+    matrix, x = random_sparse((M, N), NNZ, torch.sparse_coo, torch.float32)[1], torch.randn(N, K)
+    f = lambda x: (matrix @ x, torch.sparse.mm(matrix, x))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(jetfold.functionalize(f)(x), f(x), atol=0.1, rtol=0.02)

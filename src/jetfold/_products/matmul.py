@@ -48,8 +48,8 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
         return _write(route, input, other, out)
     if route is None or not _can_plan(input, other):
         return torch.matmul(input, other)
-    if _torch.is_any_autocast_enabled():
-        input, other = _autocast(input), _autocast(other)
+    if _torch.autocast_is_on():
+        input, other = autocast(input), autocast(other)
     if input.dtype != other.dtype:
         return torch.matmul(input, other)  # for its error
     return route(input, other)
@@ -65,7 +65,8 @@ def _can_plan(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def _autocast(tensor: Tensor) -> Tensor:
+def autocast(tensor: Tensor) -> Tensor:
+    """An operand of a matrix product, as autocast would pass it on."""
     device = tensor.device.type
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
         return tensor

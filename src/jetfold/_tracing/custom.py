@@ -22,6 +22,8 @@ from jetfold._tracing import tape
 from jetfold._tracing.draws import from_physical, physical
 from jetfold._tracing.fallback import Autograd
 from jetfold._tracing.placeholder import Placeholder
+from jetfold._tracing.sparse.tensor import is_sparse, split
+from jetfold._tracing.sparse.trees import Packed
 from jetfold._tracing.tape import Retroactive, Staged, Step
 from jetfold._tracing.trace import Trace
 from jetfold._transforms.opaque import CUSTOM, Engine, Flags, opaque
@@ -44,7 +46,12 @@ class _Saved:
 
 
 def _restore(tree: Any, tensors: Sequence[Tensor]) -> Any:
-    return _torch.tree_map(lambda x: tensors[x.index] if isinstance(x, _Saved) else x, tree)
+    def restore(x: Any) -> Any:
+        if isinstance(x, Packed):
+            return x.unpack(restore)
+        return tensors[x.index] if isinstance(x, _Saved) else x
+
+    return _torch.tree_map(restore, tree)
 
 
 class Context:
@@ -209,14 +216,22 @@ def _conform(gradient: Tensor | None, type: Type) -> Tensor:
     return gradient.sum_to_size(type.shape).to(type.dtype)
 
 
+def _is_dense(x: Any) -> bool:
+    """A sparse argument counts as a constant that is no tensor."""
+    return isinstance(x, Tensor) and not is_sparse(x)
+
+
 def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
     if cls is CheckpointFunction:  # it only saves memory, which is the scheduler's job
         return args[0](*args[2:])
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    if any(is_sparse(arg) and trace.varies(split(arg)[1]) for arg in args):
+        what = f"a derivative by a sparse argument of {cls.__name__}"
+        raise unsupported(what, "Pass its values, and build the sparse tensor in forward.")
+    tensors = [arg for arg in args if _is_dense(arg)]
     inputs = [trace.value_of(x) for x in tensors]
     tracked = torch.is_grad_enabled()
     needed = tuple(
-        isinstance(x, Tensor) and tracked and trace.requires_grad(trace.ref(x)) for x in args
+        _is_dense(x) and tracked and trace.requires_grad(trace.ref(x)) for x in args
     )
     context = Context(cls, needed)
     result = _forward(trace, cls, context, args, kwargs)
@@ -238,6 +253,8 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
     def save(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
+        if is_sparse(x):
+            return Packed(x, save)
         if id(x) in positions and id(x) not in constant:
             return _Saved(positions[id(x)])
         value = trace.value_of(x)
@@ -248,7 +265,7 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
 
     hooks = context.__dict__.pop("_hooks")
     context.__dict__.update(_torch.tree_map(save, context.__dict__), _hooks=hooks)
-    arguments = tuple(trace.ref(x).meta.type if isinstance(x, Tensor) else None for x in args)
+    arguments = tuple(trace.ref(x).meta.type if _is_dense(x) else None for x in args)
     kinds = tuple(isinstance(item, Tensor) for item in items)
     step = FunctionCall(cls, arguments, kinds, len(outputs), user_line())
     values = [trace.value_of(x) for x in outputs]
@@ -275,7 +292,7 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
 def _forward(trace: Trace, cls: Any, context: Context, args: Any, kwargs: Any) -> Any:
     """Trace `forward` as if under `no_grad`, except that what it saves keeps its derivatives."""
     separate = _torch.defines(cls, "setup_context")
-    tensors = [trace.value_of(arg) for arg in args if isinstance(arg, Tensor)]
+    tensors = [trace.value_of(arg) for arg in args if _is_dense(arg)]
     levels = [level for level in trace.maps if trace.flags_of(tensors) & level.bit]
     reverse, trace.reverse = trace.reverse, 0
     try:

@@ -58,6 +58,7 @@ class Session:
                 live = [x for reference in trace.issued if (x := reference()) is not None]
                 self.escaped = [x for x in live if not trace.flags[x.ref.value] & trace.closed]
                 outputs += [trace.read(x.ref) for x in self.escaped]
+                self.escaped_sparse = trace.issued_sparse
             self.job = self._job(trace, outputs)
             self.draws = (
                 [(list(trace.tensors).index(v), sampler) for v, sampler in trace.draws]
@@ -106,4 +107,7 @@ class Session:
                     tensor, value.view_as(value) if value.requires_grad else value.detach()
                 )
             self.escaped = []
+        while self.escaped_sparse:
+            if (matrix := self.escaped_sparse.pop()()) is not None:
+                matrix.settle()
         return unflatten(leaves, self.spec)

@@ -56,6 +56,7 @@ class Trace:
         self.captured: dict[int, tuple[Ref, Tensor]] = {}
         self.mutated: dict[Ref, Tensor] = {}
         self.issued: list[weakref.ref[Placeholder]] = []
+        self.issued_sparse: list[weakref.ref[Any]] = []
         self.checks: list[tuple[int, Exception]] = []
         self.draws: list[tuple[int, Callable[[], Tensor]]] = []
         self.fallbacks: list[str] = []
@@ -121,6 +122,10 @@ class Trace:
         value = self.record(Input(meta, sample is not None), (), flags)
         self.tensors[value] = tensor
         return Ref(self, value, meta)
+
+    def argument(self, tensor: Tensor) -> Tensor:
+        """A placeholder for a real tensor, to which writes go through."""
+        return placeholder(self.ref(tensor))
 
     # Reading and writing
 

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jetfold import _torch
 from jetfold._products import sparse_checks as checks
 from jetfold._products import sparse_ops
-from jetfold._tracing.sparse.calls import Rule, rule
+from jetfold._products.matmul import autocast
+from jetfold._tracing.sparse.calls import rule
 from jetfold._tracing.sparse.conversions import transpose
 from jetfold._tracing.sparse.tensor import Structure, coalesced, is_sparse, lift
 
@@ -40,57 +42,71 @@ def _sample(structure: Structure, left: Tensor, right: Tensor) -> Tensor:
     return sparse_ops.sddmm(structure.indices, structure.shape, left, right)
 
 
-@rule("matmul", "__matmul__")
-def _matmul(input: Tensor, other: Tensor) -> Any:
-    if is_sparse(input) == is_sparse(other):
-        return NotImplemented
-    if is_sparse(other):  # x S = (Sᵀ xᵀ)ᵀ
-        product = _matmul(transpose(other, -2, -1), input.mT if input.ndim > 1 else input)
-        return product.mT if input.ndim > 1 else product
-    if other.ndim == 1:
-        return _matmul(input, other.unsqueeze(1)).squeeze(-1)
-    matrix = lift(input)
-    return spmm(matrix, matrix.stored, other, "a product with a sparse tensor")
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, where just one is sparse."""
+    if is_sparse(b):  # x S = (Sᵀ xᵀ)ᵀ
+        product = _product(transpose(b, -2, -1), a.mT if a.ndim > 1 else a)
+        return product.mT if a.ndim > 1 else product
+    if b.ndim == 1:
+        return _product(a, b.unsqueeze(1)).squeeze(-1)
+    matrix = lift(a)
+    return spmm(matrix, matrix.stored, b, "a product with a sparse tensor")
 
 
-def _of_ranks(*ranks: int) -> Rule:
-    return lambda input, mat2: (
-        _matmul(input, mat2) if (input.ndim, mat2.ndim) == ranks else NotImplemented
-    )
+def _mixed(a: Tensor, b: Tensor, *ranks: int) -> bool:
+    """Whether just one factor is sparse, and they have these ranks, if any are given."""
+    return is_sparse(a) != is_sparse(b) and (not ranks or (a.ndim, b.ndim) == ranks)
 
 
-rule("mm", "spmm")(_of_ranks(2, 2))
-rule("mv")(_of_ranks(2, 1))
-rule("bmm")(_of_ranks(3, 3))
+def _cast(x: Tensor) -> Tensor:
+    """What autocast does to an operand."""
+    if not _torch.autocast_is_on():
+        return x
+    return lift(x).with_values(autocast(lift(x).stored)) if is_sparse(x) else autocast(x)
+
+
+def _matmul(a: Tensor, b: Tensor, *ranks: int) -> Any:
+    return _product(_cast(a), _cast(b)) if _mixed(a, b, *ranks) else NotImplemented
+
+
+rule("matmul", "__matmul__")(lambda input, other: _matmul(input, other))
 rule("__rmatmul__")(lambda x, other: _matmul(other, x))
+rule("mm", "spmm")(lambda input, mat2: _matmul(input, mat2, 2, 2))
+rule("bmm")(lambda input, mat2: _matmul(input, mat2, 3, 3))
+rule("mv")(lambda input, vec: _product(input, vec) if _mixed(input, vec, 2, 1) else NotImplemented)
 
 
 @rule(torch.sparse.mm)
 def _sparse_mm(sparse: Tensor, dense: Tensor, reduce: str = "sum") -> Any:
-    if reduce not in ("sum", "mean") or is_sparse(dense) or (sparse.ndim, dense.ndim) != (2, 2):
+    if not _mixed(sparse, dense, 2, 2):
         return NotImplemented
     if reduce == "sum":
         return _matmul(sparse, dense)
-    if sparse.layout is not torch.sparse_csr:
+    if reduce != "mean" or sparse.layout is not torch.sparse_csr:
         return NotImplemented
     offsets = lift(sparse, differentiable=False).structure.indices[0]
-    return _matmul(sparse, dense) / (offsets[1:] - offsets[:-1]).clamp(min=1).unsqueeze(1)
+    return _product(sparse, dense) / (offsets[1:] - offsets[:-1]).clamp(min=1).unsqueeze(1)
 
 
-@rule("addmm", "addmv", torch.sparse.addmm)
-def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    if is_sparse(input) or is_sparse(mat1) == is_sparse(mat2) or max(mat1.ndim, mat2.ndim) != 2:
+@rule("addmv")
+def _addmv(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    if is_sparse(input) or not _mixed(mat1, mat2) or mat1.ndim != 2 or mat2.ndim > 2:
         return NotImplemented
-    product = _matmul(mat1, mat2) * alpha
+    product = _product(mat1, mat2) * alpha
     return product if beta == 0 else product + input.expand_as(product) * beta
+
+
+@rule("addmm", torch.sparse.addmm)
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return _addmv(_cast(input), _cast(mat1), _cast(mat2), beta=beta, alpha=alpha)
 
 
 @rule(nn.functional.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if is_sparse(input) == is_sparse(weight) or weight.ndim != 2 or is_sparse(bias):
+    if not _mixed(input, weight) or weight.ndim != 2 or is_sparse(bias):
         return NotImplemented
     product = _matmul(input, transpose(weight, 0, 1) if is_sparse(weight) else weight.t())
-    return product if bias is None else product + bias
+    return product if bias is None else product + _cast(bias)
 
 
 @rule(torch.sparse.sampled_addmm)

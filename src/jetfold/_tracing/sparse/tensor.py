@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from jetfold import _torch
 from jetfold._errors import unsupported
 from jetfold._products import sparse_autograd, sparse_ops
 from jetfold._products.pattern import Indices, Shape, leading_rank, pattern_of, ravel, stacked
-from jetfold._tracing.placeholder import escaped
+from jetfold._tracing.placeholder import Placeholder, escaped
 
 LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
@@ -72,6 +73,7 @@ class TracedSparse(Tensor):
                 cls, structure.full_shape, dtype=stored.dtype, device=stored.device
             )
         matrix.structure, matrix.stored = structure, stored
+        _torch.state.trace.issued_sparse.append(weakref.ref(matrix))
         return matrix
 
     @classmethod
@@ -113,6 +115,13 @@ class TracedSparse(Tensor):
 
     def with_values(self, values: Tensor) -> TracedSparse:
         return TracedSparse(self.structure, values)
+
+    def settle(self) -> None:
+        """After its trace, a tensor that escaped, as a cached one does, turns into a real one."""
+        if Placeholder not in map(type, (*self.structure.indices, self.stored)):
+            real = self.structure.holding(self.stored)
+            self.__dict__.clear()
+            _torch.become(self, real)
 
 
 def is_sparse(x: object) -> bool:

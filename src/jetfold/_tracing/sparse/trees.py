@@ -1,6 +1,6 @@
 """Sparse tensors among a transform's arguments and results. Their values take their places."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -89,6 +89,19 @@ def gather(leaves: Sequence[Any], spec: SparseSpec) -> list[Any]:
         indices = tuple(next(following) if i is None else i for i in structure.indices)
         result[place] = structure._replace(indices=indices).holding(result[place])
     return result
+
+
+class Packed:
+    """A sparse tensor as one leaf of a tree, with stand-ins for its dense parts."""
+
+    def __init__(self, matrix: Tensor, encode: Callable[[Tensor], Any]) -> None:
+        structure, values = split(matrix)
+        self.structure = structure._replace(indices=tuple(map(encode, structure.indices)))
+        self.values = encode(values)
+
+    def unpack(self, decode: Callable[[Any], Tensor]) -> Tensor:
+        indices = tuple(map(decode, self.structure.indices))
+        return self.structure._replace(indices=indices).holding(decode(self.values))
 
 
 def vectors(leaves: list[Any], spec: SparseSpec) -> list[Any]:
