@@ -1,0 +1,145 @@
+"""Distances between all pairs of points. A zero distance has zero derivatives, as in PyTorch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jetfold import _primitives as p
+from jetfold._graph import Node, Primitive, Tangents
+from jetfold._lowerings.factories import FACTORY
+from jetfold._lowerings.promotion import widened
+from jetfold._lowerings.registry import lowering
+from jetfold._transforms.fused import fused, vjp_of
+
+aten = torch.ops.aten
+
+_FEW_COORDINATES = 8
+"""Up to this many, the differences of all pairs take little more memory than the distances."""
+_ALWAYS_PRODUCTS, _NEVER_PRODUCTS = 1, 2
+"""Values of `compute_mode`."""
+_MANY_POINTS = 25
+"""By default, PyTorch expands the square above this many points."""
+
+
+def _largest_jvp(node: Node, tangents: Tangents) -> Node:
+    """Every coordinate that ties gets the whole slope, as in PyTorch's distance kernels."""
+    (x,), (t,) = node.args, tangents
+    assert t is not None
+    return p.sum_(t * p.where(p.eq(p.ABS(x), p.unsqueeze(node, -1)), p.SIGN(x), 0), -1)
+
+
+LARGEST_MAGNITUDE = Primitive(
+    "largest_magnitude",
+    lambda x: x.type.with_shape(x.shape[:-1]),
+    lambda x: x.abs().amax(-1),
+    jvp=_largest_jvp,
+    batch=p.batch_leading(),
+    kinked=True,
+    singular=False,
+)
+
+
+def _root(total: Node, zero: Node, power: float) -> Node:
+    safe = p.where(zero, 1, total)
+    return p.where(zero, 0, p.SQRT(safe) if power == 2 else safe ** (1 / power))
+
+
+def _length(x: Node, power: float) -> Node:
+    """The norm along the last axis."""
+    if power == 0 or not x.size:
+        return p.sum_(p.ABS(p.SIGN(x)), -1)
+    if power == 1:
+        return p.sum_(p.ABS(x), -1)
+    if power == math.inf:
+        return LARGEST_MAGNITUDE(x)
+    if power == 2:
+        total = p.sum_(x * x, -1)
+        return _root(total, p.eq(total, 0), power)
+    # Below 1, the slope is infinite at any zero coordinate, and PyTorch takes it as zero.
+    flat = p.eq(x if power < 1 else p.sum_(p.ABS(x), -1, keep=True), 0)
+    total = p.sum_(p.where(flat, 0, p.ABS(p.where(flat, 1, x)) ** power), -1)
+    return _root(total, p.eq(total, 0), power)
+
+
+def _by_differences(x: Node, y: Node, power: float) -> Node:
+    return _length(p.unsqueeze(x, -2) - p.unsqueeze(y, -3), power)
+
+
+def _by_products(x: Node, y: Node) -> Node:
+    """|x|² + |y|² - 2 x·y in double precision, whose extra digits absorb the cancellation."""
+    a, b = p.convert(x, torch.float64), p.convert(y, torch.float64)
+    squares = p.sum_(a * a, -1, keep=True) + p.unsqueeze(p.sum_(b * b, -1), -2)
+    total = squares - p.matmul(a * 2, p.swap(b))
+    # Less than this is rounding error, and is within a few units in the last place of the points.
+    return p.like(_root(total, total < squares * 2.0**-48 + 2.0**-1000, 2), x)
+
+
+def _pulled_definition(cotangent: Node, x: Node, y: Node, distances: Node, power: float) -> Node:
+    return vjp_of(lambda x, y: _by_differences(x, y, power), (x, y), [cotangent], (True, False))[0]
+
+
+def _pulled_kernel(*tensors: Tensor, power: float) -> Any:
+    cotangent, x, y, distances = (tensor.contiguous() for tensor in tensors)
+    return aten._cdist_backward.default(cotangent, x, y, power, distances)
+
+
+DISTANCES_PULLED = fused(
+    "cdist_backward",
+    _pulled_kernel,
+    _pulled_definition,
+    batch=p.batch_leading(),
+    flops=lambda node: 4 * node.args[0].size * node.shape[-1],
+)
+
+
+def _distances_pullback(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
+    x, y = node.args
+    return [
+        DISTANCES_PULLED(cotangent, x, y, node, **node.params) if wanted[0] else None,
+        DISTANCES_PULLED(p.swap(cotangent), y, x, p.swap(node), **node.params)
+        if wanted[1]
+        else None,
+    ]
+
+
+DISTANCES = fused(
+    "cdist",
+    lambda x, y, power: aten._cdist_forward.default(x, y, power, _NEVER_PRODUCTS),
+    _by_differences,
+    pullback=_distances_pullback,
+    batch=p.batch_leading(),
+    flops=lambda node: 3 * node.size * node.args[0].shape[-1],
+)
+"""On kernels that never hold the differences of all pairs."""
+
+
+@lowering(aten.cdist, aten._cdist_forward)
+def _cdist(x: Node, y: Node, power: float, mode: int | None) -> Node:
+    x, y = widened(x), widened(y)
+    if x.shape[-1] <= _FEW_COORDINATES or not x.size * y.size or power == 0:
+        return _by_differences(x, y, power)
+    many = mode != _NEVER_PRODUCTS and max(x.shape[-2], y.shape[-2]) > _MANY_POINTS
+    can_widen = x.dtype is torch.float32 and x.device.type in ("cpu", "cuda")
+    if power == 2 and can_widen and (many or mode == _ALWAYS_PRODUCTS):
+        return _by_products(x, y)
+    batch = p.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    return DISTANCES(*(p.broadcast(v, batch + v.shape[-2:]) for v in (x, y)), power=power)
+
+
+@lowering(aten._euclidean_dist)
+def _euclidean_dist(x: Node, y: Node) -> Node:
+    return _cdist(x, y, 2, _ALWAYS_PRODUCTS)
+
+
+@lowering(aten.pdist, aten._pdist_forward)
+def _pdist(x: Node, power: float) -> Node:
+    count, op = x.shape[0], aten.triu_indices.default
+    shape = (2, count * (count - 1) // 2)
+    pairs = FACTORY(op=op, args=(count, count, 1), shape=shape, dtype=torch.int64, device=x.device)
+    first, second = p.unbind(pairs)
+    if x.shape[1] <= _FEW_COORDINATES:
+        return _length(p.take(x, first) - p.take(x, second), power)
+    return p.take(p.reshape(_cdist(x, x, power, _NEVER_PRODUCTS), (-1,)), first * count + second)

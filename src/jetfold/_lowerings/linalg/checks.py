@@ -1,0 +1,55 @@
+"""Operations that fail on their values: at once where those are known, or else after the run."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jetfold import _torch
+from jetfold._errors import user_line
+from jetfold._lowerings.linalg.lu import solve_system
+from jetfold._lowerings.registry import decomposition, emit, require
+
+aten = torch.ops.aten
+
+
+@decomposition(aten._linalg_check_errors)
+def check(info: Tensor, name: str, *, is_matrix: bool) -> None:
+    trace = _torch.state.trace
+    if trace.has_value(info):
+        status = trace.value(info)
+        with _torch.Suspended():
+            if not status.is_meta:
+                aten._linalg_check_errors(status, name, is_matrix=is_matrix)
+        return
+    fault = "not positive-definite" if "cholesky" in name else "singular"
+    error = torch.linalg.LinAlgError(f"{name}: a matrix is {fault} (at {user_line()})")
+    require(info == 0, error)
+
+
+def _check_on_request(op: Any, name: str) -> None:
+    @decomposition(op)
+    def checked(a: Tensor, *args: Any, check_errors: bool, **options: Any) -> Any:
+        if not check_errors:
+            return NotImplemented
+        results = op(a, *args, **options)
+        check(results[-1], name, is_matrix=a.ndim == 2)
+        return results
+
+
+for _name in ("cholesky_ex", "inv_ex", "lu_factor_ex", "solve_ex"):
+    _check_on_request(getattr(aten, f"linalg_{_name}").default, f"torch.linalg.{_name}")
+
+
+@decomposition(aten.linalg_solve)
+def _solve(a: Tensor, b: Tensor, *, left: bool) -> Any:
+    """The check asks for the factors alone, and the program then takes those as given."""
+    aten.linalg_solve_ex.default(a, b, left=left)  # never run; it has PyTorch check the arguments
+    packed, pivots, info = aten.linalg_lu_factor_ex.default(a)
+    check(info, "torch.linalg.solve", is_matrix=a.ndim == 2)
+    return emit(solve_system, a, packed, pivots, b, left)
+
+
+@decomposition(aten.cholesky)
+def _cholesky(a: Tensor, upper: bool) -> Any:
+    return aten.linalg_cholesky(a, upper=upper)
