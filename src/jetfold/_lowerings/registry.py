@@ -16,6 +16,7 @@ class Lowering(NamedTuple):
 
 LOWERINGS: dict[Any, Lowering] = {}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {}
 
 
 def _overloads(targets: tuple[Target, ...]) -> list[_torch.OpOverload]:
@@ -57,6 +58,19 @@ def decomposition(*targets: Target) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         DECOMPOSITIONS.update(dict.fromkeys(_overloads(targets), function))
+        return function
+
+    return register
+
+
+def replacement(target: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Register a function on tensors in place of one of PyTorch's Python functions.
+
+    Use one only where that function reads a value before it reaches any operation.
+    """
+
+    def register(function: Function) -> Function:
+        REPLACEMENTS[target] = function
         return function
 
     return register

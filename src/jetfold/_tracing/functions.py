@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from jetfold import _torch
 from jetfold._errors import unsupported
-from jetfold._lowerings.registry import DECOMPOSITIONS, LOWERINGS
-from jetfold._tracing import custom, sparse
+from jetfold._lowerings.registry import DECOMPOSITIONS, LOWERINGS, REPLACEMENTS
+from jetfold._tracing import custom, sparse, storage, subscripts
 from jetfold._tracing.mutation import rebind
 from jetfold._tracing.placeholder import Placeholder
 from jetfold._tracing.trace import Trace
@@ -38,6 +38,7 @@ class Interceptor:
             special = _SPECIAL.get(func)
             if special is not None:
                 return special(self.trace, func, *args, **(kwargs or {}))
+            func = REPLACEMENTS.get(func, func)
         elif not kwargs:
             pattern = 0
             for arg in args:
@@ -129,6 +130,10 @@ def _factory(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
     return result.requires_grad_() if wanted else result
 
 
+def _storage_offset(trace: Trace, func: Any, tensor: Tensor) -> Any:
+    return storage.storage_offset(tensor.ref) if type(tensor) is Placeholder else func(tensor)
+
+
 def _backward(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> None:
     raise unsupported("backward() inside a transform", "Use jetfold.grad or torch.autograd.grad.")
 
@@ -141,6 +146,8 @@ def _ignore(trace: Trace, func: Any, tensor: Tensor) -> None:
 _FACTORIES = """arange empty empty_like eye full full_like linspace ones ones_like rand rand_like randn
 randn_like tensor zeros zeros_like"""
 _SPECIAL: dict[Any, Callable[..., Any]] = {
+    Tensor.__getitem__: subscripts.get_item,
+    Tensor.__setitem__: subscripts.set_item,
     Tensor.numpy: _export,
     Tensor.__array__: _export,
     Tensor.tolist: _export,
@@ -151,6 +158,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.detach_: _detach_in_place,
     Tensor.requires_grad_: _require_grad,
     Tensor.requires_grad.__set__: _require_grad,  # type: ignore[attr-defined]
+    Tensor.storage_offset: _storage_offset,
     Tensor.retain_grad: _ignore,
     Tensor.backward: _backward,
     torch.autograd.backward: _backward,

@@ -9,7 +9,6 @@ from torch import Tensor
 from jetfold import _torch
 from jetfold._errors import unsupported
 from jetfold._tracing.placeholder import Placeholder
-from jetfold._tracing.tape import dense
 from jetfold._tracing.trace import Trace
 from jetfold._tracing.views import Ref
 
@@ -71,7 +70,7 @@ def mutate(trace: Trace, call: Any, op: Any, args: Any, kwargs: dict[str, Any]) 
     if not outs:
         result = call(functional, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
-            rebind(args[0], _resized(trace, result) if "resize" in op.name() else result.ref, op)
+            rebind(args[0], result.ref, op)
         elif isinstance(args[0], Tensor):
             assign(trace, args[0], result)
         else:
@@ -86,13 +85,8 @@ def mutate(trace: Trace, call: Any, op: Any, args: Any, kwargs: dict[str, Any]) 
     results = _torch.tree_flatten(call(functional, args, kwargs))[0]
     for target, value in zip(_torch.tree_flatten(outs)[0], results, strict=True):
         if target.shape != value.shape:
-            blank = call(aten.new_empty.default, (target, value.shape), {})
-            rebind(target, blank.ref, "resizing by out=")
+            call(aten.resize_.default, (target, value.shape), {})
         assign(trace, target, value)
     if not _torch.schema(op).returns:
         return None
     return outs[0] if len(outs) == 1 else tuple(outs)
-
-
-def _resized(trace: Trace, result: Placeholder) -> Ref:
-    return Ref(trace, trace.value_of(result), dense(result.ref.meta.type))

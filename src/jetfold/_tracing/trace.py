@@ -19,7 +19,7 @@ from jetfold._tracing.placeholder import Placeholder, escaped, placeholder
 from jetfold._tracing.signature import Application, Signature, Slot, lowered
 from jetfold._tracing.tape import NUMBERS, Entry, Input, Job, Meta, Staged, Step
 from jetfold._tracing.values import Values
-from jetfold._tracing.views import Ref, WriteBack
+from jetfold._tracing.views import Ref, WriteBack, overlaps
 from jetfold._transforms.staged import MAPPED
 
 AUTOGRAD = 1
@@ -197,7 +197,8 @@ class Trace:
             for link in reversed(stale):
                 parent, step, index, tracked = link.origin
                 if link.seen != parent.value:
-                    value = self.record(step, (parent.value,), self._passed(step, parent.value))
+                    flags = self._passed(step, parent.value) | self.flags_of(link.place)
+                    value = self.record(step, (parent.value, *link.place), flags)
                     link.value = value + index if tracked else self.untracked(value + index)
                 link.seen, link.version = parent.value, root.version
         return ref.value
@@ -249,7 +250,7 @@ class Trace:
         while ref.root is not None:
             parent, step, index, _ = ref.origin
             ref.value, ref.version = value, root.version
-            operands = (parent.value, value)
+            operands = (parent.value, value, *ref.place)
             flags = self.flags[parent.value] | self._passed(step, value)
             value = ref.seen = self.record(WriteBack(step, index, _line_for(step)), operands, flags)
             ref = parent
@@ -490,5 +491,4 @@ def _is_foreign(tensor: Tensor) -> bool:
 
 def _line_for(view: Signature) -> str:
     """Only an unusual view can refuse a write, so only that pays for finding the line."""
-    usual = view.application.op.overloadpacket.__name__ in ("select", "slice", "view", "detach")
-    return "" if usual else user_line()
+    return user_line() if any(map(overlaps, view.metas)) else ""

@@ -11,9 +11,10 @@ import torch
 from jetfold import _primitives as p
 from jetfold._errors import unsupported
 from jetfold._graph import Node, leaf, substitute
+from jetfold._lowerings.views import BITCAST, UNFOLD
 from jetfold._tracing.signature import Signature
 from jetfold._tracing.tape import Meta, Step
-from jetfold._transforms.reverse import cotangents_of
+from jetfold._transforms.reverse import cotangents_of, pull
 
 if TYPE_CHECKING:
     from jetfold._tracing.trace import Trace
@@ -25,7 +26,7 @@ class Ref:
     Every write counts in the root's `version`, so a view can tell that it may be stale.
     """
 
-    __slots__ = ("levels", "meta", "origin", "root", "seen", "trace", "value", "version")
+    __slots__ = ("levels", "meta", "origin", "place", "root", "seen", "trace", "value", "version")
 
     def __init__(self, trace: Trace, value: int, meta: Meta) -> None:
         self.trace, self.value, self.meta = trace, value, meta
@@ -37,44 +38,69 @@ class Ref:
         self.root = parent.root or parent
         self.version, self.seen = self.root.version, seen
         self.origin = (parent, step, index, tracked)
+        self.place: tuple[int, ...] = ()
+        """The step's other operands: the value of an index that is known only at run time."""
+
+
+def overlaps(meta: Meta) -> bool:
+    """Whether two entries may be the same memory."""
+    span = 1
+    for step, size in sorted(zip(meta.strides, meta.shape, strict=True)):
+        if size > 1 and step < span:
+            return True
+        span += (size - 1) * step
+    return False
 
 
 @dataclass(frozen=True)
 class WriteBack(Step):
-    """`(parent, new)` gives the parent after one of its views has been set to `new`."""
+    """`(parent, new, *place)` gives the parent after one of its views has been set to `new`."""
 
     view: Signature
     index: int
     line: str
 
     def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
-        parent, value = operands
+        parent, value, *place = operands
         local = leaf(parent.type)
-        node = self.view.lower([local], name)[self.index]
+        node = self.view.lower([local, *place], name)[self.index]
         if node.size == 0:
             return [parent]
+        if overlaps(self.view.metas[self.index]):
+            raise self._refusal()
+        if node.dtype != parent.dtype and node.op is not BITCAST:
+            # Complex numbers and pairs of reals: the map is orthogonal, so its transpose undoes it.
+            new = leaf(node.type)
+            (whole,) = pull([node], [new], [local])
+            assert whole is not None
+            return substitute([whole], {new: value})
         while node is not local:
             value, node = self._update(node, value), node.args[0]
         return substitute([value], {local: parent})
 
+    def _refusal(self) -> Exception:
+        what = f"writing through the view {self.view.application.op}, whose entries overlap,"
+        return unsupported(what, "Clone the view first, or index the tensor itself.", self.line)
+
     def _update(self, view: Node, value: Node) -> Node:
         whole = view.args[0]
-        if view.op is p.STOP:
+        if view.op is BITCAST:
+            value = BITCAST(value, dtype=whole.dtype)
+        if view.op in (p.STOP, BITCAST):
             return p.RELABEL(value, whole, forward=False)
         if view.op is p.SLICE and view.params["step"] == 1:
             axis, start = view.params["axis"], view.params["start"]
             end = start + view.shape[axis]
             after = p.narrow(whole, axis, end, whole.shape[axis] - end)
             return p.concat([p.narrow(whole, axis, 0, start), value, after], axis)
-        partial = view.op in (p.SLICE, p.DIAGONAL)
-        same_bytes = view.size * view.dtype.itemsize == whole.size * whole.dtype.itemsize
-        if not view.op.differentiable or not (partial or same_bytes):
-            what = f"writing through the view {self.view.application.op}"
-            raise unsupported(what, "Clone the view first.", self.line)
-        spread = cotangents_of(view, value, [True])[0]
+        partial = view.op in (p.SLICE, p.DIAGONAL, p.TAKE, UNFOLD)
+        if not view.op.differentiable or not (partial or view.size == whole.size):
+            raise self._refusal()
+        wanted = [arg is whole for arg in view.args]
+        spread = cotangents_of(view, value, wanted)[0]
         assert spread is not None
         if not partial:
             return spread
-        mask = cotangents_of(view, p.full(True, view.type.with_dtype(torch.bool)), [True])[0]
+        mask = cotangents_of(view, p.full(True, view.type.with_dtype(torch.bool)), wanted)[0]
         assert mask is not None
         return p.where(mask, spread, whole)
