@@ -6,6 +6,8 @@ from jetfold import sparse
 from jetfold._api.closures import linearize, vjp
 from jetfold._api.derivatives import grad, grad_and_value, hessian, jacfwd, jacrev, jvp
 from jetfold._api.engine import install as _install
+from jetfold._api.inspection import explain, make_fx
+from jetfold._api.jit import jit
 from jetfold._api.mapping import vmap
 from jetfold._api.operators import divergence, functionalize, hessian_diagonal, hvp, laplacian, vhp
 from jetfold._config import config
@@ -19,6 +21,7 @@ __all__ = [
     "UnsupportedError",
     "config",
     "divergence",
+    "explain",
     "functional_call",
     "functionalize",
     "grad",
@@ -28,9 +31,11 @@ __all__ = [
     "hvp",
     "jacfwd",
     "jacrev",
+    "jit",
     "jvp",
     "laplacian",
     "linearize",
+    "make_fx",
     "matmul",
     "replace_all_batch_norm_modules_",
     "sparse",

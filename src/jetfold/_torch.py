@@ -166,10 +166,9 @@ def restride(wrapper: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, 
     """Change the shape and strides of a wrapper tensor in place."""
     with Suspended(), _C._DisableTorchDispatch(), _C._PreserveDispatchKeyGuard():
         _C._set_meta_in_tls_dispatch_include(True)
-        storage = torch.empty_strided(shape, strides, dtype=wrapper.dtype, device="meta")
-        torch.ops.aten.set_.source_Storage_storage_offset(
-            wrapper, storage.untyped_storage(), 0, shape, strides
-        )
+        span = 1 + sum(max(n - 1, 0) * step for n, step in zip(shape, strides, strict=True))
+        torch.ops.aten.resize_.default(wrapper, [span])
+        torch.ops.aten.as_strided_.default(wrapper, shape, strides, 0)
 
 
 def become(wrapper: torch.Tensor, tensor: torch.Tensor) -> None:
@@ -257,9 +256,9 @@ def to_fx(function: Callable[..., Any], args: Any, fake: bool = True) -> torch.f
     from torch.fx.experimental.proxy_tensor import make_fx
 
     mode = "fake" if fake else "real"
-    module: torch.fx.GraphModule = make_fx(function, tracing_mode=mode, _allow_non_fake_inputs=True)(
-        *args
-    )
+    module: torch.fx.GraphModule = make_fx(
+        function, tracing_mode=mode, _allow_non_fake_inputs=True
+    )(*args)
     return module
 
 
@@ -291,7 +290,12 @@ def module_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
 
 
 def module_hooks(module: torch.nn.Module) -> list[dict[Any, Any]]:
-    return [module._forward_pre_hooks, module._forward_hooks, module._backward_hooks, module._backward_pre_hooks]
+    return [
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    ]
 
 
 def assert_all(condition: torch.Tensor, message: str) -> None:

@@ -1,7 +1,6 @@
 """From a tape to its program, and from the user's function to its results."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +9,10 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._config import config
-from jetfold._runtime.executable import Call
+from jetfold._runtime.executable import Call, Compiler
 from jetfold._runtime.program import Program, compile_graph
 from jetfold._tracing.session import Session
-from jetfold._tracing.tape import Job, Tape, build
+from jetfold._tracing.tape import Job, build
 from jetfold._tracing.trace import Trace
 
 _PATIENCE = 2
@@ -36,17 +35,31 @@ class _Family:
         return tuple(masked)
 
 
-_families: OrderedDict[Tape, _Family] = OrderedDict()
+class _Key:
+    """A tape is long, so it is hashed only once."""
+
+    def __init__(self, *parts: Any) -> None:
+        self.parts, self.hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and self.parts == other.parts
+
+
+_families: dict[_Key, _Family] = {}
+"""The most recently used is last."""
 _lock = threading.RLock()
 
 
-def program_for(job: Job) -> tuple[Program, list[Tensor]]:
+def program_for(job: Job, compiler: Compiler | None = None) -> tuple[Program, list[Tensor]]:
     """A job's program, and the inputs that follow the job's tensors."""
     with _lock:
-        family = _families.setdefault(job.tape, _Family())
-        _families.move_to_end(job.tape)
+        key = _Key(job.tape, compiler)
+        family = _families[key] = _families.pop(key, None) or _Family()
         while len(_families) > config.cache_size:
-            _families.popitem(last=False)
+            del _families[next(iter(_families))]
         constants = family.constants(job.numbers)
         if constants not in family.programs and len(family.programs) >= _PATIENCE:
             columns = zip(constants, *family.programs, strict=True)
@@ -55,7 +68,9 @@ def program_for(job: Job) -> tuple[Program, list[Tensor]]:
             constants = family.constants(job.numbers)
         program = family.programs.get(constants)
         if program is None:
-            program = family.programs[constants] = compile_graph(build(job.tape, constants))
+            program = family.programs[constants] = compile_graph(
+                build(job.tape, constants), job.tensors, compiler
+            )
         changing = [job.numbers[index] for index in family.changing]
     return program, [
         torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else torch.int64, device="cpu")
@@ -66,6 +81,10 @@ def program_for(job: Job) -> tuple[Program, list[Tensor]]:
 def run(job: Job) -> list[Tensor]:
     program, numbers = program_for(job)
     return program([*job.tensors, *numbers], Call(job.size, job.chunk))
+
+
+def run_only(job: Job, outputs: tuple[int, ...]) -> list[Tensor]:
+    return run(job._replace(tape=job.tape._replace(outputs=outputs))) if outputs else []
 
 
 def _run_for_values(job: Job) -> list[Tensor]:

@@ -105,7 +105,7 @@ def _outermost(
     versions, call = [_torch.version(x) for x in tensors], Call(None, session.job.chunk)
     tracked = any(x.requires_grad for x in tensors)
 
-    if program.checked:  # a later derivative could not fall back on the nesting as written
+    if program.checked or program.assumed:  # a later derivative could not check the plan
         program = program.literal()
     if key not in program.derived:
         program.derived[key] = _Linearised(program, *key)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jetfold._graph.extent import TAG
+from jetfold._graph.extent import TAG, measure
 from jetfold._graph.primitive import Primitive
 
 Shape = tuple[int, ...]
@@ -130,7 +130,7 @@ class Node:
         return PART(self, index=index)
 
     def __repr__(self) -> str:
-        return f"<{self.op.name} {str(self.dtype).removeprefix('torch.')}{list(self.shape)}>"
+        return f"<{self.op.name} {str(self.dtype).removeprefix('torch.')}{list(map(measure, self.shape))}>"
 
     def __neg__(self) -> Node:
         return OPERATORS["neg"](self)

@@ -84,7 +84,7 @@ def _through_seed(a: Node, left: Labels, b: Node, right: Labels, out: Labels) ->
 
 def contract(a: Node, left: Labels, b: Node, right: Labels, out: Labels) -> Node:
     """`einsum` of two nodes of one dtype. Labels do not repeat within a node; size 1 broadcasts."""
-    sizes = _sizes(a, b, left, right)
+    sizes, out = _sizes(a, b, left, right), list(out)
     shape = tuple(sizes[label] for label in out)
     if 0 in sizes.values():
         return zeros(a.type.with_shape(shape))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jetfold._graph import Node, Nodes, rewrite
+from jetfold._graph import Node, Nodes, ancestors, rewrite
 from jetfold._primitives import KNOWN, MARKERS, VARIABLE, WEAK
 from jetfold._transforms.opaque import CUSTOM, custom_results
 
@@ -26,4 +26,6 @@ def drop_markers(outputs: Nodes) -> list[Node]:
             return custom_results(node, args)
         return args[node.op is KNOWN] if node.op in MARKERS else None
 
-    return rewrite(outputs, rule)
+    # A derivative rule reads its own node's result, and so bypasses the marker on that result.
+    given = {node.args[0]: node.args[1] for node in ancestors(outputs) if node.op is KNOWN}
+    return rewrite(outputs, rule, given)

@@ -50,6 +50,7 @@ class Code:
         eager: bool = True,
         owned: int = 0,
         budget: int | None = None,
+        mm: Callable[..., torch.Tensor] | None = None,
     ) -> None:
         self.unit, self.eager = unit, eager
         self.outputs = fuse_pairs(graph.outputs, elementwise=eager)
@@ -57,10 +58,11 @@ class Code:
         if budget is not None:
             self.order, self.outputs = within_budget(self.order, self.outputs, budget)
         self.copies: list[Copy] = []
-        self._namespace: dict[str, Any] = {"torch": torch, "mm": kernels.mm, "bmm": kernels.bmm}
+        self._namespace: dict[str, Any] = {"torch": torch, "bmm": kernels.bmm}
+        self._namespace["mm"] = mm or (kernels.mm if eager else None)
         self._objects: dict[int, str] = {}
         self._names = {node: f"x{i}" for i, node in enumerate(graph.inputs)}
-        self._strides = {
+        self.strides = {
             node: layout.packed(node.shape, given) if given is None or node.tagged else given
             for node, given in zip(graph.inputs, strides, strict=True)
         }
@@ -91,7 +93,7 @@ class Code:
         final = {arg: position for position, node in enumerate(self.order) for arg in node.args}
         for node in self.outputs:
             final.pop(node, None)
-        setup, body = [], []
+        setup, body, shown = [], [], None
         for position, node in enumerate(self.order):
             if node.op is LEAF:
                 continue
@@ -101,8 +103,8 @@ class Code:
             constant = node in self._constants
             name = self._names[node] = f"{'c' if constant else 'v'}{position}"
             line = f"{name} = {self._expression(node, position)}"
-            if node.line is not None:
-                line += f"  # {node.line}"
+            if node.line is not None and node.line != shown:
+                line, shown = f"{line}  # {node.line}", node.line
             (setup if constant else body).append(line)
             dead = [
                 self._names[arg]
@@ -115,7 +117,7 @@ class Code:
 
     def _expression(self, node: Node, position: int) -> str:
         op, args = node.op, [self._names[arg] for arg in node.args]
-        self._strides[node] = layout.packed(node.shape)
+        self.strides[node] = layout.packed(node.shape)
         if op in _OWN_KERNELS or op.elementwise:
             self._whole.add(node)
         if op is PART:
@@ -139,11 +141,11 @@ class Code:
 
     def _view(self, node: Node, args: list[str]) -> str:
         op, x, params = node.op, node.args[0], node.params
-        strides = layout.of_view(node, self._strides[x])
+        strides = layout.of_view(node, self.strides[x])
         if strides is None:
             self.copies.append(Copy(node, "a reshape merges axes that are not adjacent in memory"))
         else:
-            self._strides[node] = strides
+            self.strides[node] = strides
         if x in self._whole and op in (p.RESHAPE, p.PERMUTE, p.SPLIT, p.JOIN):
             self._whole.add(node)
         if op in (p.SPLIT, p.JOIN):
@@ -174,17 +176,20 @@ class Code:
                 arg in self._whole and root not in self._constants and self._last[root] == position
             )
             if spent and alone and arg.type == node.type:
-                self._strides[node] = self._strides[arg]
+                self.strides[node] = self.strides[arg]
                 return self._call(node, [*args, f"out={self._names[arg]}"])
         if full:
-            self._strides[node] = layout.packed(node.shape, self._strides[full[0]])
-        natural = all(layout.descends(arg.shape, self._strides[arg]) for arg in node.args)
+            self.strides[node] = layout.packed(node.shape, self.strides[full[0]])
+        natural = all(layout.descends(arg.shape, self.strides[arg]) for arg in node.args)
         if not natural and node.size > _SMALL and (full[:1] != [node.args[0]]):
             # PyTorch would copy the order of the first operand, however small that is.
             if not self.eager:
-                self._strides[node] = layout.packed(node.shape)
-                return f"{self._call(node, args)}.contiguous()"
-            shape, strides = self._literal(node.shape), self._literal(self._strides[node])
+                self.strides[node] = layout.packed(node.shape)
+                odd = [not layout.descends(x.shape, self.strides[x]) for x in node.args]
+                return self._call(
+                    node, [a + ".contiguous()" * o for a, o in zip(args, odd, strict=True)]
+                )
+            shape, strides = self._literal(node.shape), self._literal(self.strides[node])
             options = f"dtype={node.dtype}, device={self._literal(node.device)}"
             args = [*args, f"out=torch.empty_strided({shape}, {strides}, {options})"]
         return self._call(node, args)
@@ -192,7 +197,7 @@ class Code:
     def _contraction(self, node: Node, args: list[str]) -> str:
         labels = node.params["labels"]
         left, right = (
-            Operand(labels[i], node.args[i].shape, self._strides[node.args[i]]) for i in (0, 1)
+            Operand(labels[i], node.args[i].shape, self.strides[node.args[i]]) for i in (0, 1)
         )
         route = plan(left, right, labels[2], measure)
         first, second = (1, 0) if route.swap else (0, 1)
@@ -204,7 +209,7 @@ class Code:
         if route.kernel == "bmm":
             text = f"{'bmm' if self.eager else 'torch.bmm'}({', '.join(operands)})"
         elif (
-            self.eager
+            self._namespace["mm"]
             and measure(route.product[0])
             * measure(route.product[1])
             * measure(route.first.shape[1])
@@ -218,7 +223,7 @@ class Code:
         if route.permutation != tuple(range(node.ndim)):
             text += f".permute({route.permutation})"
         strides = layout.packed(route.unfolded)
-        self._strides[node] = tuple(strides[axis] for axis in route.permutation)
+        self.strides[node] = tuple(strides[axis] for axis in route.permutation)
         if node.op is AFFINE and not fused_bias:
             text += f".{'add_' if self.eager else 'add'}({args[2]})"
         return text
@@ -243,6 +248,10 @@ class Code:
         if view is not root or root.op is LEAF or root in self._constants or root in claimed:
             return f"{name}.clone(memory_format=torch.contiguous_format)"
         claimed.add(root)
+        if not layout.is_contiguous(node.shape, self.strides[node]):
+            self.copies.append(
+                Copy(node, f"the result {node} is computed with its axes in another order")
+            )
         return f"{name}.contiguous()"
 
     def _literal(self, value: Any) -> str:
@@ -253,7 +262,9 @@ class Code:
         if type(value) is tuple:
             return f"({', '.join(map(self._literal, value))}{',' * (len(value) == 1)})"
         if isinstance(value, torch.device):
-            return self._bind(value, str(value))
+            name = re.sub(r"\W", "_", str(value))
+            self._namespace[name] = value
+            return name
         text = repr(value)
         plain = value is None or type(value) in (bool, int, float, str, torch.dtype)
         if plain and text not in ("inf", "-inf", "nan"):

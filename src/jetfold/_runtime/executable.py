@@ -15,8 +15,8 @@ from jetfold._runtime import memory, tiling
 from jetfold._runtime.codegen import Code
 from jetfold._runtime.layout import Strides
 
-Compiler = Callable[[Graph, Sequence[Any], int | None, int | None, int], Callable[..., Any]]
-"""`(graph, example_inputs, unit, n, owned)` gives a function of the inputs."""
+Compiler = Callable[[Graph, Sequence[Any], int | None, int | None, int], Callable[..., Any] | None]
+"""`(graph, example_inputs, unit, n, owned)` gives a function of the inputs, or declines."""
 
 
 class Call(NamedTuple):
@@ -57,7 +57,7 @@ class Loop:
         device = body.graph.outputs[0].device
         self.longest = min(tiling.tile_length(self.footprint, device, budget), chunk or TAG)
         self.code: Code | None = None
-        self.compiled: dict[int, Callable[..., Any]] = {}
+        self.compiled: dict[int, Callable[..., Any] | None] = {}
         users = consumers(ancestors(body.graph.outputs))
         self.streamed = [
             not x.tagged and any(user.op.elementwise for user in users.get(x, ()))
@@ -74,15 +74,14 @@ class Loop:
         lengths = tiling.tiles(count, self.longest, equal=self.compiler is not None)
 
         def kernel(length: int, *tile: Tensor) -> Any:
-            if self.compiler is None or length != lengths[0]:
-                if self.code is None:
-                    self.code = Code(self.body.graph, strides_of(tile), self.body.extent, owned=0)
-                return self.code.function(length, *tile)
-            if length not in self.compiled:
-                self.compiled[length] = self.compiler(
-                    self.body.graph, tile, self.body.extent, length, 0
-                )
-            return self.compiled[length](*tile)
+            graph, extent = self.body.graph, self.body.extent
+            if self.compiler is not None and length == lengths[0] and length not in self.compiled:
+                self.compiled[length] = self.compiler(graph, tile, extent, length, 0)
+            if (compiled := self.compiled.get(length)) is not None:
+                return compiled(*tile)
+            if self.code is None:
+                self.code = Code(graph, strides_of(tile), extent)
+            return self.code.function(length, *tile)
 
         return tiling.run_loop(self.body, operands, lengths, kernel)
 
@@ -103,19 +102,18 @@ class Executable:
         self.nodes = ancestors(graph.outputs)
         self.tileable = tiled and tiling.can_tile(self.nodes)
         self._variants: dict[Any, Callable[..., list[Tensor]]] = {}
-        self._result_bytes = [memory.nbytes(node.type) for node in graph.outputs]
         self._largest_call = -1
 
     @functools.cached_property
-    def _extents(self) -> list[tuple[int, tuple[float, float]]]:
+    def _longest_axis(self) -> tuple[int, tuple[float, float]]:
         entries = {max(x.shape) for x in self.nodes if x.tagged and (x.op is p.SPLIT or not x.args)}
         extent = max(entries)
-        return [(extent, tiling.footprint(self.graph.outputs, extent))]
+        return extent, tiling.footprint(self.graph.outputs, extent)
 
     def is_tiled(self, call: Call) -> bool:
         if not self.tileable:
             return False
-        ((extent, footprint),) = self._extents
+        extent, footprint = self._longest_axis
         longest = tiling.tile_length(footprint, self.graph.outputs[0].device, config.memory_budget)
         return call.weigh(extent) > min(
             longest * 3 // 2, call.chunk or TAG, max(config.memory_budget // footprint[0], 1)
@@ -147,21 +145,24 @@ class Executable:
         graph, unit = self.outer(call), None if call.size is None else NOMINAL
         if self.compiler is not None and not tiled:
             compiled = self.compiler(graph, tensors, unit, call.size, self.owned)
-            return lambda _, *args: compiled(*args)
+            if compiled is not None:
+                return lambda _, *args: compiled(*args)
         budget = config.memory_budget if unit is None else None
         code = Code(graph, strides_of(tensors), unit, owned=self.owned, budget=budget)
         return code.function
 
     def _refuse_the_impossible(self, call: Call) -> None:
-        for node, size in zip(self.graph.outputs, self._result_bytes, strict=True):
-            refuse_if_too_large(node, call.weigh(size))
+        for node in self.graph.outputs:
+            refuse_if_too_large(node, call.weigh(memory.nbytes(node.type)))
+        for node in self.nodes:
+            refuse_if_too_large(node, 0 if node.tagged else memory.allocation(node))
         self._largest_call = call.size or 0
 
 
 def refuse_if_too_large(node: Node, size: float) -> None:
     if size > (1 << 30) and size > (capacity := _capacity(node.device)):
         raise torch.OutOfMemoryError(
-            f"a result of this transform needs {size / 1e9:,.1f} GB, and the {node.device} has "
+            f"a tensor in this transform needs {size / 1e9:,.1f} GB, and the {node.device} has "
             f"{capacity / 1e9:,.1f} GB of memory. Ask for less of it: jetfold.hvp, jvp or vjp give "
             "its product with a vector, and jetfold.laplacian or hessian_diagonal its diagonal."
         )

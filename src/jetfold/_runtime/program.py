@@ -27,20 +27,29 @@ _CPU_KEPT = 96 << 20
 _CHEAP_TO_KEEP = 4 << 20
 
 
-def compile_graph(staged: Graph, compiler: Compiler | None = None) -> Program:
-    return planned(staged, plan(staged), compiler)
+def compile_graph(
+    staged: Graph, tensors: Sequence[Tensor] = (), compiler: Compiler | None = None
+) -> Program:
+    """`tensors` are the first call's, of which the planner may assume some to stay as they are."""
+    return planned(staged, plan(staged, assumable(staged, tensors)), tensors, compiler)
 
 
-def planned(staged: Graph, chosen: Plan, compiler: Compiler | None = None) -> Program:
-    touched = touched_by_kinks(staged)
+def assumable(staged: Graph, tensors: Sequence[Tensor]) -> dict[Node, Tensor]:
+    return {x: t for x, t in zip(staged.inputs, tensors, strict=False) if not t.requires_grad}
 
-    @functools.cache
-    def literal() -> Program:
-        return Program(Graph(staged.inputs, as_written(staged.outputs)), touched)
 
-    program = Program(Graph(staged.inputs, chosen.outputs), touched, compiler)
-    program.literal, program.checked = literal, chosen.checked
-    program.assumed = chosen.assumed
+def planned(
+    staged: Graph, found: Plan, tensors: Sequence[Tensor], compiler: Compiler | None = None
+) -> Program:
+    touched, best = touched_by_kinks(staged), found.candidates[0]
+    program = Program(Graph(staged.inputs, best.outputs), touched, compiler)
+    program.checked = best.checked
+    program.literal = functools.cache(
+        lambda: Program(Graph(staged.inputs, as_written(staged.outputs)), touched)
+    )
+    program.unassuming = functools.cache(lambda: compile_graph(staged, (), compiler))
+    positions = [staged.inputs.index(node) for node in found.assumed]
+    program.assumed = {i: tensors[i].clone() for i in positions}
     return program
 
 
@@ -58,7 +67,7 @@ class Program:
     """A graph with no staged transforms, but with the markers that a backward pass needs.
 
     If `checked`, the plan changed mode across a singular operation, and `literal()` takes over
-    whenever a result is not finite. It also does if an input differs from its `assumed` value.
+    whenever a result is not finite. `unassuming()` does if an input is not as `assumed`.
     """
 
     def __init__(
@@ -70,6 +79,7 @@ class Program:
         self.graph, self.compiler = graph, compiler
         self.touched = touched or [frozenset()] * len(graph.outputs)
         self.literal: Callable[[], Program] = lambda: self
+        self.unassuming: Callable[[], Program] = lambda: self
         self.checked = False
         self.assumed: dict[int, Tensor] = {}
         self.derived: dict[Any, Any] = {}
@@ -86,6 +96,9 @@ class Program:
         return self._bridges[wanted]
 
     def __call__(self, tensors: Sequence[Tensor], call: Call) -> list[Tensor]:
+        for i, value in self.assumed.items():
+            if tensors[i].requires_grad or not torch.equal(tensors[i], value):
+                return self.unassuming()(tensors, call)
         wanted: tuple[int, ...] = ()
         if torch.is_grad_enabled():
             wanted = tuple([i for i, x in enumerate(tensors) if x.requires_grad])
@@ -215,6 +228,12 @@ class Bridge:
             limit = 0 if call.chunk else min(limit, _CPU_KEPT)
         return "residuals" if size <= limit and self.expected else "inputs"
 
+    def kept(self, policy: str) -> list[tuple[Node, ...]]:
+        """For each group, the nodes that the forward pass adds to its outputs."""
+        if policy == "gradients" and (loss := self.pullbacks[0].loss):
+            return [tuple(loss[1].values())]
+        return [pullback.residuals if policy == "residuals" else () for pullback in self.pullbacks]
+
     @functools.cached_property
     def _pure(self) -> bool:
         return all(
@@ -226,11 +245,7 @@ class Bridge:
         if not self.pullbacks:
             return self.program.forward(tensors, call), []
         policy = self.policy(call)
-        kept: list[tuple[Node, ...]] = [()] * len(self.pullbacks)
-        if policy == "residuals":
-            kept = [pullback.residuals for pullback in self.pullbacks]
-        elif policy == "gradients" and (loss := self.pullbacks[0].loss):
-            kept = [tuple(loss[1].values())]
+        kept = self.kept(policy)
         results = self._keeping(sum(kept, ()), policy == "gradients")(tensors, call)
         start, passes = len(self.program.graph.outputs), []
         for pullback, nodes in zip(self.pullbacks, kept, strict=True):

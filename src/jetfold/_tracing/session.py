@@ -11,8 +11,9 @@ from jetfold import _lowerings, _torch
 from jetfold._tracing import custom, functions, sparse
 from jetfold._tracing.dispatch import Recorder
 from jetfold._tracing.placeholder import Placeholder
-from jetfold._tracing.tape import Job, Tape
-from jetfold._tracing.trace import Trace
+from jetfold._tracing.tape import ALIAS, Job, Tape
+from jetfold._tracing.trace import EXTERNAL, Trace
+from jetfold._tracing.views import Ref
 
 
 @functools.cache
@@ -56,7 +57,10 @@ class Session:
                 self.errors = [error for _, error in trace.checks]
                 outputs += [value for value, _ in trace.checks]
                 live = [x for reference in trace.issued if (x := reference()) is not None]
-                self.escaped = [x for x in live if not trace.flags[x.ref.value] & trace.closed]
+                live = [x for x in live if not trace.flags[x.ref.value] & trace.closed]
+                real = [_as_input(trace, x.ref) for x in live]
+                self.aliases = [(x, t) for x, t in zip(live, real, strict=True) if t is not None]
+                self.escaped = [x for x, t in zip(live, real, strict=True) if t is None]
                 outputs += [trace.read(x.ref) for x in self.escaped]
                 self.escaped_sparse = trace.issued_sparse
             self.job = self._job(trace, outputs)
@@ -100,14 +104,34 @@ class Session:
                 tracked = not (target.is_leaf and target.requires_grad)
                 with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
                     target.copy_(update)
-            for tensor, value in zip(self.escaped, remaining, strict=False):
-                del tensor.ref
-                tensor.__dict__.pop("context", None)
-                _torch.become(
-                    tensor, value.view_as(value) if value.requires_grad else value.detach()
-                )
-            self.escaped = []
+        if self.escaped or self.aliases or self.escaped_sparse:
+            self.release_escaped(list(remaining))
+        return unflatten(leaves, self.spec)
+
+    def release_escaped(self, values: Sequence[Tensor]) -> None:
+        """Turn the placeholders that the function left behind into ordinary tensors."""
+        for tensor, value in (*zip(self.escaped, values, strict=True), *self.aliases):
+            del tensor.ref
+            tensor.__dict__.pop("context", None)
+            _torch.become(tensor, value.view_as(value) if value.requires_grad else value.detach())
+        self.escaped, self.aliases = [], []
         while self.escaped_sparse:
             if (matrix := self.escaped_sparse.pop()()) is not None:
                 matrix.settle()
-        return unflatten(leaves, self.spec)
+
+    def forget(self) -> None:
+        """Keep only what `finish` needs for later calls."""
+        del self.job, self.targets
+
+
+def _as_input(trace: Trace, ref: Ref) -> Tensor | None:
+    """The real tensor that a placeholder merely stands for, such as a parameter set on a module."""
+    value = trace.read(ref)
+    while (entry := trace.values.producer(value)[0])[0] is ALIAS:
+        (value,) = entry[1]
+    tensor = trace.tensors.get(value)
+    return (
+        tensor
+        if tensor is not None and not trace.mutated and trace.flags[value] & EXTERNAL
+        else None
+    )

@@ -187,6 +187,7 @@ def build(tape: Tape, numbers: Sequence[float | None], lines: Sequence[str] | No
     known: dict[int, Any] = dict.fromkeys(tape.known)
     values: list[Any] = []
     variables: dict[int, Node] = {}
+    elements: dict[int, Node] = {}
     tensors, changing, remaining = [], [], iter(numbers)
     for name, (step, operands) in enumerate(tape.entries):
         source.line = lines[name] if lines else None
@@ -203,12 +204,14 @@ def build(tape: Tape, numbers: Sequence[float | None], lines: Sequence[str] | No
             nodes = [values[value] for value in operands]
             if isinstance(step, Staged):  # differentiate upstream of any hook on a variable
                 for i, value in enumerate(step.sources(operands), step.outputs):
-                    nodes[i] = variables.get(value, nodes[i])
+                    nodes[i] = (elements if step.op is MAPPED else variables)[value]
             results = step.lower(nodes, name)
             if isinstance(step, Retroactive):
                 _replace(values, operands[0], results[0])
         for node in results:
             value = len(values)
+            if isinstance(node, Node) and node.op is ELEMENT:
+                elements[value] = node
             if value in known:
                 known[value] = leaf(node.type)
                 node = p.KNOWN(node, known[value])

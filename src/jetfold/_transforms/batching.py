@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jetfold._graph import PART, Node, Nodes, Tangents, between, leaf, source
+from jetfold._graph import PART, Node, Tangents, between, leaf, source
 from jetfold._primitives import broadcast
 
 

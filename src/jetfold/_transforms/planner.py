@@ -1,23 +1,265 @@
-"""Choosing how the staged transforms of a graph are carried out."""
+"""Choosing how the staged transforms of a graph are carried out.
 
+A strategy gives each Jacobian and Hessian a method. The planner builds the whole graph for each
+strategy, so that work shared between derivatives counts once, and takes the cheapest.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jetfold._graph import Graph, Node, Nodes, rewrite
+import numpy as np
+import torch
+
+from jetfold import _primitives as p
+from jetfold._graph import Graph, Node, Nodes, ancestors, rewrite
 from jetfold._rewrites.markers import drop_variables
-from jetfold._transforms.staged import STAGED, literal
+from jetfold._rewrites.sinking import sink_into_loops
+from jetfold._transforms import derivative
+from jetfold._transforms.combinations import Basis, basis_of, units
+from jetfold._transforms.cost import node_cost
+from jetfold._transforms.derivative import HESSIAN, Method
+from jetfold._transforms.staged import JACOBIAN, STAGED, literal
+from jetfold._transforms.taylor import active_path
+from jetfold._transforms.uses import Constants, Terms, uses
+
+_MOST_LANES = 12
+"""Directions and combinations, together, that are worth a node each."""
+_MOST_VECTORS = 20_000
+_LONE_MARGIN = 1.6
+_LONGEST_UNROLLED = 4000
+"""Lanes times nodes: beyond it, planning would cost more than it could save."""
+
+
+class Candidate(NamedTuple):
+    name: str
+    outputs: list[Node]
+    cost: float
+    checked: bool
+    """It departs from the nesting as written across a singular operation."""
 
 
 class Plan(NamedTuple):
-    outputs: list[Node]
-    checked: bool
-    assumed: dict[int, Any]
+    candidates: list[Candidate]
+    """The cheapest is first."""
+    assumed: list[Node]
+    """The inputs whose values it took for constants."""
+
+
+class _TooLong(Exception):
+    pass
 
 
 def as_written(outputs: Nodes) -> list[Node]:
-    return drop_variables(
-        rewrite(outputs, lambda node, args: literal(node, args) if node.op in STAGED else None)
+    return _candidate("as written", outputs, {}).outputs
+
+
+def plan(staged: Graph, given: Mapping[Node, torch.Tensor] | None = None) -> Plan:
+    """`given` holds the inputs that may be taken for constants, if that gives a cheaper plan."""
+    written = _candidate("as written", staged.outputs, {})
+    paired = (
+        derivative.pair_up(staged.outputs)
+        if any(x.op is JACOBIAN for x in ancestors(staged.outputs))
+        else None
+    )
+    if paired is None:
+        return Plan([written], [])
+    constants = Constants({})
+    demands = [_demands(outputs, constants) for outputs in (paired, staged.outputs)]
+    if given:
+        assuming = Constants(given)
+        fewer = [_demands(outputs, assuming) for outputs in (paired, staged.outputs)]
+        if assuming.read and sum(d.vectors for d in fewer[0]) < sum(d.vectors for d in demands[0]):
+            demands, constants = fewer, assuming
+
+    candidates, tried = [written], [{}]
+    for name, outputs, methods in _strategies(paired, staged.outputs, *demands):
+        if methods is not None and methods not in tried:
+            tried.append(methods)
+            with contextlib.suppress(_TooLong):
+                candidates.append(_candidate(name, outputs, methods))
+    # A lone Jacobian in the other mode comes out transposed, so that has to gain clearly.
+    margin = _LONE_MARGIN if len(demands[1]) == 1 and demands[1][0].used is None else 1
+    candidates.sort(key=lambda candidate: candidate.cost * (1 if candidate is written else margin))
+    return Plan(candidates, [] if candidates[0] is written else list(constants.read))
+
+
+def _candidate(name: str, outputs: Nodes, methods: Mapping[Node, Method]) -> Candidate:
+    singular = False
+
+    def rule(node: Node, args: list[Any]) -> Any:
+        nonlocal singular
+        if node in methods:
+            ys, xs = derivative.split(node, args)
+            path, active = active_path(xs, ys)
+            method = methods[node]
+            if (
+                method.unrolled
+                and len(path) * (len(method.directions) + len(method.second)) > _LONGEST_UNROLLED
+            ):
+                raise _TooLong
+            singular = singular or any(_is_singular(x, active) for x in path)
+            return derivative.expand(node, args, method)
+        return literal(node, args) if node.op in STAGED else None
+
+    results = sink_into_loops(drop_variables(rewrite(outputs, rule)))
+    return Candidate(name, results, sum(map(node_cost, ancestors(results))), singular)
+
+
+def _is_singular(node: Node, active: set[Node]) -> bool:
+    if node.op is p.DIV:
+        return node.args[1] in active or not p.value_of(node.args[1])
+    if node.op is p.POW:
+        return p.value_of(node.args[1]) not in range(64)
+    return node.op.singular
+
+
+class _Demand:
+    """What the program reads of one derivative. A basis is `None` if it would be too long to list."""
+
+    def __init__(self, node: Node, used: list[Terms] | None) -> None:
+        self.node, self.used, self.order = node, used, 2 if node.op is HESSIAN else 1
+        self.outputs, self.variables = derivative.split(node, node.args)
+        self.n, self.m = (sum(x.size for x in xs) for xs in (self.variables, self.outputs))
+        points = [x.args[0] if self.order == 1 else x.args[0].args[0] for x in self.variables]
+        self.site = tuple(points)
+
+    @functools.cached_property
+    def columns(self) -> Basis | None:
+        """Combinations of a Jacobian's inputs."""
+        if self.used is None:
+            return _all(self.n)
+        return basis_of(self.used, lambda t: (t.first, t.output))
+
+    @functools.cached_property
+    def rows(self) -> Basis | None:
+        """Combinations of the entries of each output."""
+        if self.used is None:
+            return _all(self.m)
+        ends = np.cumsum([y.size for y in self.outputs])
+        key = lambda t: (
+            (t.first * self.n + t.second) * len(ends) + ends.searchsorted(t.output, "right")
+        )
+        return basis_of(self.used, lambda t: (t.output, key(t)))
+
+    @property
+    def vectors(self) -> int:
+        bases = [self.columns, self.rows] if self.order == 1 else [_pairs([self])]
+        return min(_MOST_VECTORS if basis is None else len(basis) for basis in bases)
+
+    def inputs(self) -> Sequence[int]:
+        """The entries of the variables that any use involves."""
+        if self.used is None:
+            return range(self.n)
+        found = [a[t.weight != 0] for t in self.used for a in (t.first, t.second)[: self.order]]
+        return np.unique(np.concatenate([np.zeros(0, np.int64), *found])).tolist()  # type: ignore[no-any-return]
+
+
+def _all(size: int) -> Basis | None:
+    return units(range(size)) if size <= _MOST_VECTORS else None
+
+
+def _pairs(hessians: Sequence[_Demand]) -> Basis | None:
+    """Combinations of second derivatives, each symmetric pair counted once."""
+    n = hessians[0].n
+    if any(demand.used is None for demand in hessians):
+        return units([i * n + j for i in range(n) for j in range(i, n)]) if n <= 100 else None
+    used = [terms for demand in hessians for terms in demand.used or ()]
+    pair = lambda t: np.minimum(t.first, t.second) * n + np.maximum(t.first, t.second)
+    return basis_of(used, lambda t: (pair(t), t.output))
+
+
+def _demands(outputs: Nodes, constants: Constants) -> list[_Demand]:
+    nodes = ancestors(outputs)
+    staged = [x for x in nodes if x.op is HESSIAN or (x.op is JACOBIAN and derivative.is_free(x))]
+    live = set(nodes)
+    demands = []
+    for node in staged:
+        blocks = {part: make for part, make in derivative.entries(node).items() if part in live}
+        demands.append(_Demand(node, uses(blocks, len(node.parts), outputs, constants)))
+    return demands
+
+
+def _strategies(
+    paired: Nodes, nested: Nodes, of_paired: list[_Demand], of_nested: list[_Demand]
+) -> Iterator[tuple[str, Nodes, dict[Node, Method] | None]]:
+    if any(demand.order == 2 for demand in of_paired):
+        yield "Taylor, unrolled", paired, _methods(of_paired, "taylor", unrolled=True)
+        yield "Taylor, stacked", paired, _methods(of_paired, "taylor", unrolled=False)
+        yield "adjoint", paired, _methods(of_paired, "adjoint", unrolled=False)
+    if len(of_nested) > 1 or any(demand.used is not None for demand in of_nested):
+        yield (
+            "forward at every level, unrolled",
+            nested,
+            _methods(of_nested, "taylor", unrolled=True),
+        )
+    yield "the narrower mode at each level", nested, _methods(of_nested, "taylor", unrolled=False)
+
+
+def _methods(demands: list[_Demand], second: str, unrolled: bool) -> dict[Node, Method] | None:
+    """Derivatives at one point get the same directions, so that their propagations merge."""
+    sites: dict[Any, list[_Demand]] = {}
+    for demand in demands:
+        sites.setdefault(demand.site, []).append(demand)
+    methods = {}
+    for site in sites.values():
+        hessians = [demand for demand in site if demand.order == 2]
+        if not hessians:
+            for demand in site:
+                if (method := _first_order(demand, unrolled)) is not None:
+                    methods[demand.node] = method
+            continue
+        if any(demand.used is None and demand.n > 2048 for demand in hessians):
+            return None  # as written, so many directions are tiled
+        # A wide Jacobian beside a narrow Hessian is better off alone.
+        needed = {entry for demand in hessians for entry in demand.inputs()}
+        sharing = [d for d in site if d.order == 2 or len(d.inputs()) <= len(needed) + max(d.m, 2)]
+        directions = units(sorted(needed.union(*(demand.inputs() for demand in sharing))))
+        pairs = _pairs(hessians) if second == "taylor" else {}
+        if pairs is None:
+            return None
+        fits = unrolled and len(directions) + sum(map(len, pairs.values())) <= _MOST_LANES
+        for demand in site:
+            if demand not in sharing:
+                method = _first_order(demand, unrolled)
+            elif demand.order == 1:
+                method = Method("forward", fits, directions, {})
+            elif second == "taylor":
+                method = Method("taylor", fits, directions, pairs)
+            elif demand.rows is None or _has_complex(demand):
+                return None
+            else:
+                method = Method("adjoint", False, directions, demand.rows)
+            if method is not None:
+                methods[demand.node] = method
+    return None if unrolled and not any(method.unrolled for method in methods.values()) else methods
+
+
+def _first_order(demand: _Demand, unrolled: bool) -> Method | None:
+    """`None` leaves the Jacobian as written."""
+    forward = demand.node.params["forward"]
+    if demand.used is None and demand.node.params["tiled"]:
+        return None
+    n, m = (
+        size if demand.used is None else len(getattr(demand, side))
+        for size, side in ((demand.n, "columns"), (demand.m, "rows"))
+    )
+    if unrolled and n <= min(m + 4, _MOST_LANES) and demand.columns is not None:
+        return Method("forward", True, demand.columns, {})
+    if n < m or (n == m and forward):
+        changed = not forward or n < demand.n
+        return (
+            Method("forward", False, demand.columns, {})
+            if changed and demand.columns is not None
+            else None
+        )
+    changed = forward or m < demand.m
+    return (
+        Method("reverse", False, demand.rows, {}) if changed and demand.rows is not None else None
     )
 
 
-def plan(staged: Graph) -> Plan:
-    return Plan(as_written(staged.outputs), False, {})
+def _has_complex(demand: _Demand) -> bool:
+    path = active_path(demand.variables, demand.outputs)[0]
+    return any(type.dtype.is_complex for node in path for type in node.parts or (node.type,))

@@ -5,6 +5,7 @@ from typing import Any
 
 from jetfold._graph import PART, Node, Nodes, Tangents, between, leaf, source
 from jetfold._primitives import EMBED, VARIABLE, add_all, concat, resized, zeros
+from jetfold._transforms.accumulate import merge_products
 from jetfold._transforms.forward import nonzero, tangent_of
 
 
@@ -87,7 +88,7 @@ def _total(terms: list[Node]) -> Node | None:
             rest.append(term)
     for axis, embedded in by_axis.items():
         rest += _joined(embedded, axis)
-    return add_all(rest)
+    return add_all(merge_products(rest))
 
 
 def _joined(embedded: list[Node], axis: int) -> list[Node]:

@@ -8,8 +8,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from jetfold._graph import TAG, Node, Nodes, Primitive, Type, ancestors, is_tagged, leaf
 from jetfold._primitives import (
     BASIS,

@@ -1,0 +1,74 @@
+"""`f(join(x)) = join(f(x))` where f treats samples independently, and a sum over them absorbs the join.
+
+That moves a loss into the loop that computes its terms, where its gradient can follow in the same
+pass over each tile.
+"""
+
+import math
+from typing import Any
+
+from jetfold import _primitives as p
+from jetfold._graph import TAG, Node, Nodes, ancestors, rewrite
+
+
+def sink_into_loops(outputs: Nodes) -> list[Node]:
+    if not any(node.op is p.JOIN for node in ancestors(outputs)):
+        return list(outputs)
+    late: dict[Node, bool] = {}
+
+    def is_late(node: Node) -> bool:
+        """Whether a value needs a finished loop. Sinking its user would run that loop twice."""
+        for x in ancestors([node], late):
+            if x not in late:
+                late[x] = any(late[arg] or (arg.tagged and not x.tagged) for arg in x.args)
+        return late[node]
+
+    def rule(node: Node, args: list[Any]) -> Node | None:
+        if node.parts or node.tagged or not all(isinstance(arg, Node) for arg in args):
+            return None
+        joins = [arg for arg in args if arg.op is p.JOIN]
+        if not joins or any(is_late(x.args[0] if x.op is p.JOIN else x) for x in args):
+            return None
+        return _sunk(node, args, joins[0])
+
+    return rewrite(outputs, rule)
+
+
+def _sunk(node: Node, args: list[Node], join: Node) -> Node | None:
+    op, axis, size = node.op, join.params["axis"], join.params["size"]
+
+    def inside(axes: list[int | None], **params: Any) -> Node | None:
+        """The node within the loop, given each argument's axis of samples."""
+        operands = []
+        for arg, own in zip(args, axes, strict=True):
+            if arg.op is p.JOIN and arg.params["axis"] != own:
+                return None
+            operands.append(arg if own is None else p.SPLIT(arg, axis=own, size=size * TAG))
+        return op(*operands, **{**node.params, **params})
+
+    if op.elementwise or op in (p.STOP, p.FREEZE):
+        axes = [axis - join.ndim + arg.ndim for arg in args]
+        result = inside(
+            [a if a >= 0 and x.shape[a] == size else None for a, x in zip(axes, args, strict=True)]
+        )
+    elif op is p.CONTRACT:
+        labels = node.params["labels"]
+        label = labels[args.index(join)][axis]
+        result = inside([own.index(label) if label in own else None for own in labels[:2]])
+    elif op in (p.SUM, p.PERMUTE) or (op is p.DIAGONAL and axis < join.ndim - 2):
+        result = inside([axis])
+    elif op in (p.SLICE, p.EMBED, p.CONCAT, p.TAKE) and node.params["axis"] != axis:
+        result = inside([axis, None] if op is p.TAKE else [axis] * len(args))
+    elif op is p.BROADCAST:
+        result = inside([axis], size=p.resized(node.shape, axis, size * TAG))
+    elif op is p.RESHAPE:
+        before = math.prod(join.shape[:axis])
+        kept = [
+            i for i, n in enumerate(node.shape) if n == size and math.prod(node.shape[:i]) == before
+        ]
+        result = inside([axis], shape=p.resized(node.shape, kept[0], size * TAG)) if kept else None
+    else:
+        return None
+    if result is None or not result.tagged:
+        return result
+    return p.JOIN(result, axis=result.shape.index(size * TAG), size=size)

@@ -1,0 +1,115 @@
+"""Handing a graph to Inductor, which fuses the elementwise work between the products."""
+
+import functools
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jetfold import _torch
+from jetfold._config import config
+from jetfold._graph import LEAF, Graph, ancestors
+from jetfold._products import kernels
+from jetfold._runtime import layout, memory
+from jetfold._runtime.codegen import Code
+
+_LONGEST = 2500
+"""Nodes. A longer graph would take minutes to compile."""
+_lock = threading.RLock()
+_warned: set[str] = set()
+
+
+@functools.cache
+def _library() -> Any:
+    """Our product kernel as an operator, so that Inductor calls it with its operands as they are."""
+    library = torch.library.Library("jetfold", "DEF")
+    library.define(
+        "mm(Tensor a, Tensor b, Tensor? bias) -> Tensor", tags=[torch.Tag.needs_exact_strides]
+    )
+    library.impl("mm", lambda a, b, bias: kernels.mm(a, b, bias), "CPU")
+    library.impl("mm", lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]), "Meta")
+    return library
+
+
+def _mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
+    if kernels.prefers_onednn(*a.shape, b.shape[1], a.dtype, a.device):
+        return torch.ops.jetfold.mm.default(a, b, bias)
+    return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+
+
+def _suits(graph: Graph) -> bool:
+    nodes = ancestors(graph.outputs)
+    return (
+        any(node.op is not LEAF and not node.op.view for node in nodes)
+        and len(nodes) <= _LONGEST
+        and all(x.op.fusible and not x.dtype.is_complex and x.device.type != "meta" for x in nodes)
+        and (
+            any(x.tagged for x in nodes)
+            or memory.peak(memory.schedule(graph.outputs), graph.outputs) <= config.memory_budget
+        )
+    )
+
+
+def _warn_once(kind: str, message: str) -> None:
+    if kind not in _warned:
+        _warned.add(kind)
+        warnings.warn(f"jetfold.jit {message}, so it runs the program uncompiled.", stacklevel=2)
+
+
+def compile_with_inductor(
+    graph: Graph, examples: Sequence[Any], unit: int | None, n: int | None, owned: int
+) -> Callable[..., Any] | None:
+    """A function of the graph's inputs, or `None` if it is to run uncompiled."""
+    if not _suits(graph):
+        return None
+    if any(x.device.type == "cpu" for x in graph.outputs) and not _torch.has_cpp_compiler():
+        _warn_once("compiler", "found no working C++ compiler")
+        return None
+    read = set(ancestors(graph.outputs))
+    used = [i for i, node in enumerate(graph.inputs) if node in read]
+    strides = [layout.packed(tuple(examples[i].shape), examples[i].stride()) for i in used]
+    graph = Graph([graph.inputs[i] for i in used], graph.outputs)
+    program = Code(graph, strides, unit, eager=False, owned=owned, mm=_mm).function
+
+    def arranged(args: Sequence[Any]) -> list[Tensor]:
+        """Compiled code is for one layout of each input."""
+        return [
+            x if (x := args[i]).stride() == wanted else _restrided(x, wanted)
+            for i, wanted in zip(used, strides, strict=True)
+        ]
+
+    inputs = [x.detach().clone() for x in arranged(examples)]
+    inputs = [_restrided(x, wanted) for x, wanted in zip(inputs, strides, strict=True)]
+    on_terminal, start = sys.stderr is not None and sys.stderr.isatty(), time.perf_counter()
+    if on_terminal:
+        print("jetfold: compiling...", end="", file=sys.stderr, flush=True)
+    try:
+        with (
+            _lock,
+            _torch.Suspended(),
+            _torch.ordinary_dispatch(),
+            torch.no_grad(),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            _library()
+            compiled = _torch.inductor_compile(
+                _torch.to_fx(lambda *xs: program(n, *xs), inputs), inputs
+            )
+    except Exception as error:
+        _warn_once("failure", f"could not compile ({str(error).strip().splitlines()[0]})")
+        return None
+    finally:
+        if on_terminal:
+            print(f" {time.perf_counter() - start:.1f} s", file=sys.stderr)
+    return lambda *args: list(compiled(*arranged(args)))
+
+
+def _restrided(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    if layout.same(tuple(x.shape), x.stride(), strides):
+        return x.as_strided(x.shape, strides)
+    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
