@@ -185,7 +185,6 @@ def test_matrix_exp_is_linear_in_its_tangent(scale):
 FAILING = [
     linalg.cholesky,
     linalg.inv,
-    linalg.lu_factor,
     torch.cholesky,
     lambda a: linalg.solve(a, a[0]),
     lambda a: linalg.inv_ex(a, check_errors=True),
