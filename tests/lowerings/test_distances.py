@@ -60,3 +60,8 @@ def test_near_points_far_from_the_origin(width):
 def test_empty(shape):
     f = lambda x: torch.cdist(x, x, math.inf).sum() + torch.pdist(x).sum()
     assert_close(jetfold.grad(f)(randn(*shape)), torch.zeros(shape, dtype=torch.float64))
+
+
+def test_wide_points_are_at_distance_zero_from_themselves():
+    x = torch.rand(30, 1).repeat(1, 2000)  # equal terms round alike, so their errors add up
+    assert not jetfold.functionalize(torch.cdist)(x, x).diagonal().any()

@@ -186,6 +186,7 @@ FAILING = [
     linalg.cholesky,
     linalg.inv,
     torch.cholesky,
+    torch.cholesky_inverse,
     lambda a: linalg.solve(a, a[0]),
     lambda a: linalg.inv_ex(a, check_errors=True),
 ]
@@ -224,11 +225,10 @@ def kernel_calls(f, *args):
         f(*args)
     calls = {}
     for event in profile.events():
-        if event.name.startswith("aten::linalg") and event.cpu_children:
-            if "Python" not in "".join(child.name for child in event.cpu_children):
-                calls.setdefault(event.name.removeprefix("aten::linalg_"), []).append(
-                    event.input_shapes[0]
-                )
+        traced = any("Python" in child.name for child in event.cpu_children)
+        if event.name.startswith("aten::linalg") and event.cpu_children and not traced:
+            name = event.name.removeprefix("aten::linalg_")
+            calls.setdefault(name, []).append(event.input_shapes[0])
     return calls
 
 
@@ -281,3 +281,11 @@ def test_empty_and_single_entries(shape):
     ):
         loss = lambda a, f=f: f(a).sum()
         assert_close(jetfold.grad(loss)(a), torch.autograd.functional.vjp(loss, a)[1])
+
+
+@pytest.mark.parametrize("f", [linalg.det, linalg.pinv, lambda a: linalg.lstsq(a, a.T)[0]])
+def test_autocast_does_not_reach_inside(f):
+    slope, a = jetfold.grad(lambda a: f(a).sum()), graded(4, 4).float()
+    with torch.autocast("cpu"):
+        actual = slope(a)
+    assert_close(actual, slope(a))

@@ -26,55 +26,56 @@ _MANY_POINTS = 25
 
 def _largest_jvp(node: Node, tangents: Tangents) -> Node:
     """Every coordinate that ties gets the whole slope, as in PyTorch's distance kernels."""
-    (x,), (t,) = node.args, tangents
+    (x,), (t,), axis = node.args, tangents, node.params["axis"]
     assert t is not None
-    return p.sum_(t * p.where(p.eq(p.ABS(x), p.unsqueeze(node, -1)), p.SIGN(x), 0), -1)
+    return p.sum_(t * p.where(p.eq(p.ABS(x), p.unsqueeze(node, axis)), p.SIGN(x), 0), axis)
 
 
 LARGEST_MAGNITUDE = Primitive(
     "largest_magnitude",
-    lambda x: x.type.with_shape(x.shape[:-1]),
-    lambda x: x.abs().amax(-1),
+    lambda x, axis: x.type.with_shape(p.without(x.shape, [axis])),
+    lambda x, axis: x.abs().amax(axis),
     jvp=_largest_jvp,
-    batch=p.batch_leading(),
+    batch=p.batch_leading("axis"),
     kinked=True,
     singular=False,
 )
 
 
-def _root(total: Node, zero: Node, power: float) -> Node:
+def _root(total: Node, power: float) -> Node:
+    zero = total <= 0
     safe = p.where(zero, 1, total)
     return p.where(zero, 0, p.SQRT(safe) if power == 2 else safe ** (1 / power))
 
 
 def _length(x: Node, power: float) -> Node:
-    """The norm along the last axis."""
+    """The norm along the first axis, which leaves the kernels a long last one."""
     if power == 0 or not x.size:
-        return p.sum_(p.ABS(p.SIGN(x)), -1)
+        return p.sum_(p.ABS(p.SIGN(x)), 0)
     if power == 1:
-        return p.sum_(p.ABS(x), -1)
+        return p.sum_(p.ABS(x), 0)
     if power == math.inf:
-        return LARGEST_MAGNITUDE(x)
+        return LARGEST_MAGNITUDE(x, axis=0)
     if power == 2:
-        total = p.sum_(x * x, -1)
-        return _root(total, p.eq(total, 0), power)
+        return _root(p.sum_(x**2, 0), power)
     # Below 1, the slope is infinite at any zero coordinate, and PyTorch takes it as zero.
-    flat = p.eq(x if power < 1 else p.sum_(p.ABS(x), -1, keep=True), 0)
-    total = p.sum_(p.where(flat, 0, p.ABS(p.where(flat, 1, x)) ** power), -1)
-    return _root(total, p.eq(total, 0), power)
+    flat = p.eq(x if power < 1 else p.sum_(p.ABS(x), 0), 0)
+    return _root(p.sum_(p.where(flat, 0, p.ABS(p.where(flat, 1, x)) ** power), 0), power)
 
 
 def _by_differences(x: Node, y: Node, power: float) -> Node:
-    return _length(p.unsqueeze(x, -2) - p.unsqueeze(y, -3), power)
+    x, y = (p.move(p.align(v, max(x.ndim, y.ndim)), -1, 0) for v in (x, y))
+    return _length(p.unsqueeze(x, -1) - p.unsqueeze(y, -2), power)
 
 
 def _by_products(x: Node, y: Node) -> Node:
-    """|x|² + |y|² - 2 x·y in double precision, whose extra digits absorb the cancellation."""
+    """|x|² + |y|² - 2 x·y as one product in double precision, which absorbs the cancellation."""
     a, b = p.convert(x, torch.float64), p.convert(y, torch.float64)
-    squares = p.sum_(a * a, -1, keep=True) + p.unsqueeze(p.sum_(b * b, -1), -2)
-    total = squares - p.matmul(a * 2, p.swap(b))
-    # Less than this is rounding error, and is within a few units in the last place of the points.
-    return p.like(_root(total, total < squares * 2.0**-48 + 2.0**-1000, 2), x)
+    # The squares shrink by a bound on the rounding error, so equal points are at distance zero.
+    aa, bb = (p.sum_(v**2, -1, keep=True) * (1 - (a.shape[-1] + 16) * 2.0**-53) for v in (a, b))
+    left = p.concat([a * -2, aa, p.full(1, aa.type)], -1)
+    right = p.concat([b, p.full(1, bb.type), bb], -1)
+    return _root(p.like(p.matmul(left, p.swap(right)), x), 2)
 
 
 def _pulled_definition(cotangent: Node, x: Node, y: Node, distances: Node, power: float) -> Node:
@@ -141,5 +142,5 @@ def _pdist(x: Node, power: float) -> Node:
     pairs = FACTORY(op=op, args=(count, count, 1), shape=shape, dtype=torch.int64, device=x.device)
     first, second = p.unbind(pairs)
     if x.shape[1] <= _FEW_COORDINATES:
-        return _length(p.take(x, first) - p.take(x, second), power)
+        return _length(p.take(p.swap(x), first, 1) - p.take(p.swap(x), second, 1), power)
     return p.take(p.reshape(_cdist(x, x, power, _NEVER_PRODUCTS), (-1,)), first * count + second)

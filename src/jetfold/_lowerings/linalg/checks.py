@@ -11,6 +11,7 @@ from jetfold._lowerings.linalg.lu import solve_system
 from jetfold._lowerings.registry import decomposition, emit, require
 
 aten = torch.ops.aten
+_LinAlgError = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
 @decomposition(aten._linalg_check_errors)
@@ -23,7 +24,7 @@ def check(info: Tensor, name: str, *, is_matrix: bool) -> None:
                 aten._linalg_check_errors(status, name, is_matrix=is_matrix)
         return
     fault = "not positive-definite" if "cholesky" in name else "singular"
-    error = torch.linalg.LinAlgError(f"{name}: a matrix is {fault} (at {user_line()})")
+    error = _LinAlgError(f"{name}: a matrix is {fault} (at {user_line()})")
     require(info == 0, error)
 
 
@@ -53,3 +54,11 @@ def _solve(a: Tensor, b: Tensor, *, left: bool) -> Any:
 @decomposition(aten.cholesky)
 def _cholesky(a: Tensor, upper: bool) -> Any:
     return aten.linalg_cholesky(a, upper=upper)
+
+
+@decomposition(aten.cholesky_inverse)
+def _check_factor(factor: Tensor, upper: bool) -> Any:
+    if factor.ndim >= 2:
+        error = _LinAlgError(f"cholesky_inverse: a matrix is singular (at {user_line()})")
+        require(factor.diagonal(0, -2, -1) != 0, error)
+    return NotImplemented  # the lowering gives the result

@@ -118,7 +118,7 @@ def _cofactor_jvp(node: Node, tangents: Tangents) -> Node | None:
 
 
 def _cofactor_pullback(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
-    """A derivative of the determinant is symmetric in its directions, so it is its own transpose."""
+    """Derivatives of det are symmetric in their directions, so each is its own transpose."""
     results: list[Node | None] = [None] * len(wanted)
     for i in itertools.compress(range(len(wanted)), wanted):
         others = node.args[:i] + node.args[i + 1 :] if i else node.args

@@ -39,7 +39,7 @@ def _permutation(packed: Node, pivots: Node) -> Node:
 
 
 def _factor_jvp(node: Node, tangents: Tangents) -> Tangents:
-    """In the leading square, L⁻¹ Pᵀ dA U⁻¹ = L⁻¹ dL + dU U⁻¹: a strictly lower and an upper part."""
+    """In the leading square, L⁻¹ Pᵀ dA U⁻¹ is the strictly lower L⁻¹ dL plus the upper dU U⁻¹."""
     packed, (da,) = node[0], tangents
     assert da is not None
     rows, columns = packed.shape[-2:]

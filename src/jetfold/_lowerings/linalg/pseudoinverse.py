@@ -9,7 +9,7 @@ from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node, Tangents
 from jetfold._lowerings.linalg import matrices as m
-from jetfold._lowerings.registry import decomposition, lowering
+from jetfold._lowerings.registry import decomposition, emit, lowering
 
 aten = torch.ops.aten
 
@@ -81,7 +81,7 @@ def _lstsq(a: Tensor, b: Tensor, rcond: float | None, *, driver: str | None) -> 
         rcond = torch.finfo(a.dtype).eps
     vector = m.is_vector(a, b)
     columns = b.unsqueeze(-1) if vector else b
-    x = torch.linalg.pinv(a, rtol=rcond) @ columns
+    x = emit(p.matmul, torch.linalg.pinv(a, rtol=rcond), columns)  # `@` would obey autocast
     residuals, values = (a.new_empty(0, dtype=a.dtype.to_real()) for _ in range(2))
     rank = a.new_empty(0, dtype=torch.int64)
     if driver != "gels":
@@ -92,6 +92,6 @@ def _lstsq(a: Tensor, b: Tensor, rcond: float | None, *, driver: str | None) -> 
         # PyTorch gives no residuals below full rank. A shape cannot depend on a mapped value.
         known = driver != "gels" and _torch.state.trace.has_value(rank) and not rank.is_meta
         if not known or (rank == a.shape[-1]).all():
-            misfit = a @ x - columns
+            misfit = emit(p.matmul, a, x) - columns
             residuals = (misfit * misfit.conj()).real.sum(-2)
     return x.squeeze(-1) if vector else x, residuals, rank, values
