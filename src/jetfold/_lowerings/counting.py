@@ -91,3 +91,14 @@ def _repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Any:
     require((repeats >= 0).all() & (repeats.sum() == output_size), RuntimeError(message))
     entries = torch.arange(output_size, device=repeats.device)
     return torch.searchsorted(repeats.cumsum(0), entries, right=True).to(repeats.dtype)
+
+
+@decomposition(aten.tensor_split.tensor_indices_or_sections)
+def _tensor_split(x: Tensor, cuts: Tensor, dim: int) -> Any:
+    """PyTorch's own reads the cuts straight from memory."""
+    if cuts.dtype is not torch.int64 or cuts.ndim > 1:
+        raise RuntimeError("tensor_split needs an int64 tensor of at most one dimension to cut at")
+    value = _torch.state.trace.value(cuts, "splitting at the values of a tensor")
+    with _torch.Suspended():
+        places = value.tolist()
+    return list(x.tensor_split(places, dim))

@@ -7,6 +7,7 @@ The primitives take scores `[..., frames, classes]`, labels `[..., longest]`, an
 frames and of labels that count, `[...]`.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -88,9 +89,14 @@ def _gradient_kernel(scores: Tensor, *rest: Tensor, blank: int, forgiving: bool)
     return gradient.masked_fill_(absent | unused.unsqueeze(-1), 0).contiguous()
 
 
-def _gradient(scores: Node, *rest: Node, blank: int, forgiving: bool) -> Node:
+def _gradient(
+    scores: Node, labels: Node, frames: Node, lengths: Node, blank: int, **_: Any
+) -> Node:
     ones = p.full(1, scores.type.with_shape(scores.shape[:-2]))
-    return vjp_of(lambda x: _recursion(x, *rest, blank), [scores], [ones], [True])[0]  # type: ignore[call-arg, arg-type]
+    losses = functools.partial(
+        _recursion, labels=labels, frames=frames, lengths=lengths, blank=blank
+    )
+    return vjp_of(losses, [scores], [ones], [True])[0]
 
 
 def _flops(node: Node) -> int:

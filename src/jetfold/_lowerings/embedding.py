@@ -1,13 +1,12 @@
 """Embedding tables, bags of their rows, and one-hot codes."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Primitive, Tangents
+from jetfold._graph import Node, Primitive
 from jetfold._lowerings.indexing import counting, position
 from jetfold._lowerings.registry import decomposition, emit, lowering, require
 from jetfold._lowerings.scatter import scatter_reduce, tally
@@ -16,33 +15,15 @@ aten = torch.ops.aten
 _SUM, _MEAN, _MAX = range(3)
 
 
-def _damped_pullback(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
-    rule = node.args[1]
-    return [p.where(rule, cotangent, 0) if rule.dtype is torch.bool else cotangent / rule, None]
-
-
-DAMPED: Primitive = Primitive(
-    "damped",
-    lambda rows, rule: rows.type,
-    lambda rows, rule: rows,
-    jvp=lambda node, t: None if t[0] is None else DAMPED(t[0], node.args[1]),
-    pullback=_damped_pullback,
-    batch=p.batch_leading(),
-    view=True,
-    barrier=True,
-)
-"""`(rows, rule)` gives the rows, but masks their cotangent by a boolean rule, or divides it."""
-
-
 def _rows(table: Node, index: Node, padding: int, by_frequency: bool) -> Node:
     places = position(index, table, table.shape[0])
     rows = p.take(table, places)
-    column = lambda x: p.reshape(x, x.shape + (1,) * (table.ndim - 1))
+    column = places.shape + (1,) * (table.ndim - 1)
     if padding >= 0:
-        rows = DAMPED(rows, column(p.ne(places, padding)))
+        rows = p.DAMPED(rows, p.reshape(p.ne(places, padding), column))
     if by_frequency:
         counts = tally(p.reshape(places, (places.size,)), 0, table.shape[0])
-        rows = DAMPED(rows, column(p.like(p.take(counts, places), table)))
+        rows = p.DAMPED(rows, p.reshape(p.like(p.take(counts, places), table), column))
     return rows
 
 

@@ -66,10 +66,10 @@ def corner(x: Node, shape: Shape, skipped: int | None = None) -> Node:
 
 
 class Selection(NamedTuple):
-    """An advanced index, as one `index` into one `axis` of the operand, arranged as `merged`."""
+    """An advanced index, as `places` on one `axis` of the operand, arranged as `merged`."""
 
     merged: Node
-    index: Node
+    places: Node
     axis: int
     order: Shape
     """The permutation that made the indexed axes adjacent."""
@@ -77,7 +77,7 @@ class Selection(NamedTuple):
     @property
     def shape(self) -> Shape:
         around = self.merged.shape
-        return around[: self.axis] + self.index.shape + around[self.axis + 1 :]
+        return around[: self.axis] + self.places.shape + around[self.axis + 1 :]
 
 
 def selection(x: Node, indices: Sequence[Node | None]) -> Selection:
@@ -99,7 +99,7 @@ def selection(x: Node, indices: Sequence[Node | None]) -> Selection:
 @lowering(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(x: Node, indices: Sequence[Node | None]) -> Node:
     chosen = selection(x, indices)
-    return p.take(chosen.merged, chosen.index, chosen.axis)
+    return p.take(chosen.merged, chosen.places, chosen.axis)
 
 
 def has_mask(indices: Sequence[Any]) -> bool:

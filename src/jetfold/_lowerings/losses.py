@@ -249,8 +249,9 @@ def _multilabel_margin(x: Node, target: Node, reduction: int) -> tuple[Node, Nod
 
 
 def _floored(variance: Node, floor: float) -> Node:
-    """The derivative passes as if nothing had been raised to the floor."""
-    return p.RELABEL(p.where(variance < floor, floor, variance), variance, forward=True)
+    """As in PyTorch, the gradient passes as if nothing had been raised to the floor."""
+    raised = p.RELABEL(p.full(floor, variance.type), variance, forward=True)
+    return p.where(variance < floor, raised, variance)
 
 
 @replacement(torch.nn.functional.gaussian_nll_loss)
@@ -261,7 +262,7 @@ def _gaussian_nll(
     full: bool = False,
     eps: float = 1e-6,
     reduction: str = "mean",
-) -> Tensor:
+) -> Any:
     """PyTorch's own asks Python whether a variance is negative, which `vmap` cannot answer."""
     if not isinstance(var, Tensor):
         var = torch.full_like(input, var)
@@ -277,3 +278,11 @@ def _gaussian_nll(
     losses = 0.5 * (var.log() + (input - target) ** 2 / var)
     losses = losses + 0.5 * math.log(2 * math.pi) if full else losses
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+
+
+if hasattr(torch.nn.functional, "linear_cross_entropy"):
+
+    @replacement(torch.nn.functional.linear_cross_entropy)
+    def _linear_cross_entropy(*args: Any, options: Any = None, **kwargs: Any) -> Any:
+        """`options` pick a chunked kernel for the same loss, whose second derivatives are wrong."""
+        return torch.nn.functional.linear_cross_entropy(*args, **kwargs)

@@ -46,14 +46,16 @@ FILL_PAD = Primitive(
     "fill_pad",
     _padded_type,
     lambda x, widths, value: torch.constant_pad_nd(x, widths, value),
-    jvp=lambda node, tangents: ZERO_PAD(*tangents, widths=node.params["widths"]),
+    jvp=lambda node, tangents: pad(
+        p.or_zeros(tangents[0], node.args[0].type), node.params["widths"]
+    ),
     batch=p.batch_leading(),
     singular=False,
 )
 
 
 def pad(x: Node, widths: Sequence[int], value: Number = 0) -> Node:
-    """`widths` holds (before, after) for the last axis, then the one before it. Negative ones crop."""
+    """`widths` holds (before, after) for each axis, from the last. Negative widths crop."""
     shape, grown = _padded_shape(x.shape, widths), [max(width, 0) for width in widths]
     for axis, before, after in _by_axis(x.ndim, widths):
         count = x.shape[axis] + min(before, 0) + min(after, 0)

@@ -66,7 +66,7 @@ def decomposition(*targets: Target) -> Callable[[Function], Function]:
 def replacement(target: Callable[..., Any]) -> Callable[[Function], Function]:
     """Register a function on tensors in place of one of PyTorch's Python functions.
 
-    Use one only where that function reads a value before it reaches any operation.
+    Use one only where that function reads a value, or picks a path that cannot be transformed.
     """
 
     def register(function: Function) -> Function:

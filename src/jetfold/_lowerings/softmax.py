@@ -38,8 +38,8 @@ def _normaliser(name: str, jvp: Callable[..., Node], vjp: Callable[..., Node]) -
 
     def batch_backward(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Any:
         axis = node.params["axis"]
-        if all(mapped):
-            return backward(*args, axis=axis + 1)
+        if mapped[1]:
+            return backward(*p.all_mapped(args, mapped, size), axis=axis + 1)
         return vmapped(lambda ct, y: vjp(ct, y, axis), args, mapped, size)  # it would copy `y`
 
     backward = fused(

@@ -115,14 +115,16 @@ UNFOLD: Primitive = Primitive(
     view=True,
     singular=False,
 )
-FOLD = Primitive(
+FOLD: Primitive = Primitive(
     "fold",
     lambda x, axis, length, **_: x.type.with_shape(p.resized(x.shape[:-1], axis, length)),
     lambda x, axis, size, step, length: aten.unfold_backward.default(
         x, p.resized(x.shape[:-1], axis, length), axis, size, step
     ),
     linear=ALL,
-    transpose=lambda node, ct, _: [unfold(ct, *map(node.params.get, ("axis", "size", "step")))],
+    transpose=lambda node, ct, _: [
+        UNFOLD(ct, **{k: node.params[k] for k in ("axis", "size", "step")})
+    ],
     batch=p.batch_leading("axis"),
     singular=False,
 )
@@ -130,7 +132,7 @@ FOLD = Primitive(
 
 
 @lowering(aten.unfold.default)
-def unfold(x: Node, axis: Any, size: Any, step: Any) -> Node:
+def unfold(x: Node, axis: int, size: int, step: int) -> Node:
     """An axis becomes the windows that start `step` apart, and a new last axis their entries."""
     if not x.ndim:
         return p.narrow(p.reshape(x, (1,)), 0, 0, size)

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from jetfold._graph import ALL, Node, Nodes, Primitive, Tangents
+from jetfold._primitives.arithmetic import where
 from jetfold._primitives.constant import SCALAR
 from jetfold._primitives.shape import all_mapped, batch_leading
 from jetfold._primitives.slicing import resized
@@ -76,7 +79,21 @@ KNOWN = _identity(
 )
 """`(computed, given)`: a value that Python asked for while tracing, and that is not computed twice."""
 
-MARKERS = frozenset({VARIABLE, WEAK, STOP, FREEZE, RELABEL, KNOWN})
+
+def _damped_pullback(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
+    rule = node.args[1]
+    return [where(rule, cotangent, 0) if rule.dtype is torch.bool else cotangent / rule, None]
+
+
+DAMPED: Primitive = _identity(
+    "damped",
+    jvp=lambda node, t: None if t[0] is None else DAMPED(t[0], node.args[1]),
+    pullback=_damped_pullback,
+    barrier=True,
+)
+"""`(x, rule)`: a boolean rule masks the cotangent, and any other divides it. Tangents pass."""
+
+MARKERS = frozenset({VARIABLE, WEAK, STOP, FREEZE, RELABEL, KNOWN, DAMPED})
 
 
 def _retag(name: str, undo: str) -> Primitive:
