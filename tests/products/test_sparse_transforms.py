@@ -319,3 +319,34 @@ def test_autocast_is_as_outside_a_transform():
     f = lambda x: (matrix @ x, torch.sparse.mm(matrix, x))
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(jetfold.functionalize(f)(x), f(x), atol=0.1, rtol=0.02)
+
+
+@either_layout
+def test_jit_reads_sparse_tensors_afresh(layout):
+    masks, (first, second) = zip(
+        *(random_sparse((M, N), NNZ, layout, seed=seed) for seed in range(2)), strict=True
+    )
+    x, holder, calls = randn(N, K), {"matrix": first.clone()}, []
+    product = lambda matrix, x: (calls.append(1), matrix @ x)[1]
+    by_argument = jetfold.jit(product)
+    by_closure = jetfold.jit(lambda x: holder["matrix"] @ x)
+    for matrix in first, second:
+        assert_close(by_argument(matrix, x), matrix @ x)
+    assert len(calls) == 1
+    assert_close(by_closure(x), first @ x)
+    holder["matrix"].copy_(second)
+    assert_close(by_closure(x), second @ x)
+    holder["matrix"] = first.requires_grad_()
+    for _ in range(2):
+        by_closure(x).sum().backward()
+    by_argument(first, x).sum().backward()
+    assert_close(first.grad.to_dense(), 3 * x.sum(1) * masks[0])
+
+
+def test_make_fx_and_explain():
+    matrix, x = random_sparse((M, N), NNZ, torch.sparse_csr)[1], randn(N, K)
+    f = jetfold.grad(lambda x: (matrix @ x).sin().sum())
+    assert_close(jetfold.make_fx(f)(x)(2 * x), f(2 * x))
+    assert jetfold.explain(torch.sparse.mm, matrix, x).flops == 2 * NNZ * K
+    with pytest.raises(jetfold.UnsupportedError, match="make_fx"):
+        jetfold.make_fx(torch.sparse.mm)(matrix, x)

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 
 from jetfold import _torch
 
@@ -125,7 +125,7 @@ class Guards:
         for container, key, value in surroundings.places:
             unchanged = read(container, key) is value
             if (i := positions.get(id(value))) is None:
-                if unchanged and not isinstance(value, Tensor):
+                if unchanged and not (isinstance(value, Tensor) and value.layout is strided):
                     self.fixed.append((container, key, value))
             elif not unchanged:
                 self.sources[i] = (container, key)

@@ -19,6 +19,7 @@ from jetfold._runtime.codegen import Code
 from jetfold._runtime.executable import Call, Loop, strides_of
 from jetfold._runtime.program import Program, assumable, planned
 from jetfold._runtime.tiling import LOOP, tiles
+from jetfold._tracing import sparse
 from jetfold._tracing.session import Session, unflatten
 from jetfold._tracing.tape import Job, build
 from jetfold._transforms.cost import flops
@@ -54,6 +55,10 @@ def make_fx(f: Function, tracing_mode: str = "real") -> Function:
     @wraps(f)
     def to_module(*args: Any) -> torch.fx.GraphModule:
         session, job, staged, count, _ = _trace("make_fx", f, args, once=True)
+        if sparse.trees.holds_sparse(_torch.tree_flatten(args)[0]) or (
+            type(session.spec) is sparse.trees.SparseSpec
+        ):
+            raise unsupported("a sparse argument or result of make_fx", "Use its values instead.")
         # A module cannot run again as written, so it takes the best plan that needs no check.
         best = next(candidate for candidate in plan(staged).candidates if not candidate.checked)
         graph = Graph(staged.inputs, drop_markers(best.outputs))

@@ -12,10 +12,11 @@ from jetfold._api.arguments import Function, wraps
 from jetfold._api.cache import new_trace, program_for, run_only
 from jetfold._api.guards import Guards, Surroundings, describe, read, watching_modules
 from jetfold._config import config
-from jetfold._errors import unsupported
 from jetfold._runtime.executable import Call
 from jetfold._runtime.inductor import compile_with_inductor
+from jetfold._tracing import sparse
 from jetfold._tracing.session import Session
+from jetfold._tracing.sparse.tensor import split
 from jetfold._tracing.trace import Trace
 
 _TRACES_PER_SIGNATURE = 4
@@ -26,8 +27,11 @@ def _signature(item: Any, tensors: list[Tensor], objects: list[Any]) -> Any:
     """A hashable description of an argument. Its tensors and its other objects are collected."""
     kind = type(item)
     if isinstance(item, Tensor):
+        if item.layout is not torch.strided:
+            structure, values = split(item)
+            return (structure.kind, _signature((values, *structure.indices), tensors, objects))
         tensors.append(item)
-        return describe(item) if item.layout is torch.strided else _unsupported_layout(item)
+        return describe(item)
     if kind is tuple or kind is list:
         return (kind, *[_signature(x, tensors, objects) for x in item])
     if kind is dict:
@@ -44,12 +48,6 @@ def _signature(item: Any, tensors: list[Tensor], objects: list[Any]) -> Any:
     return id(item)
 
 
-def _unsupported_layout(tensor: Tensor) -> Any:
-    raise unsupported(
-        f"a {tensor.layout} argument of jit", "Pass its values, and close over its pattern."
-    )
-
-
 def _modes() -> tuple[Any, ...]:
     autocast = _torch.autocast_is_on() and [
         (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
@@ -60,14 +58,12 @@ def _modes() -> tuple[Any, ...]:
 
 def trace_call(f: Function, args: Any, kwargs: Any, trace: Trace) -> tuple[Session, int]:
     """Trace `f` on placeholders for its arguments, which are the tape's first inputs."""
-    leaves, spec = _torch.tree_flatten((args, kwargs))
-    own = [
-        x.view_as(x) if isinstance(x, Tensor) and x.layout is torch.strided else x for x in leaves
-    ]
+    leaves, rebuild = sparse.trees.arguments(*_torch.tree_flatten((args, kwargs)))
+    own = [x.view_as(x) if isinstance(x, Tensor) else x for x in leaves]
 
     def body(trace: Trace) -> Any:
         filled = [trace.argument(x) if isinstance(x, Tensor) else x for x in own]
-        args, kwargs = _torch.tree_unflatten(filled, spec)
+        args, kwargs = rebuild(filled)
         return f(*args, **kwargs)
 
     return Session(trace, body), sum(isinstance(x, Tensor) for x in leaves)
@@ -88,13 +84,15 @@ class _Traced:
             (i, d) for i, d in self.guards.described[self.count :] if i not in drawn
         ]
         positions = {id(tensor): i for i, tensor in enumerate(job.tensors)}
+        self.readers = [sparse.trees.Reader(source, positions) for source in session.sparse_inputs]
+        session.sparse_inputs = []
         self.targets = [positions[id(target)] for target in session.targets]
 
         # Tensors that escape are computed on this call only, unless they replace an input's place.
         escaped = {id(tensor): i for i, tensor in enumerate(session.escaped)}
         self.stores = [place for place in self.guards.rebound if id(read(*place)) in escaped]
-        split = len(job.tape.outputs) - len(escaped)
-        kept, rest = job.tape.outputs[:split], job.tape.outputs[split:]
+        cut = len(job.tape.outputs) - len(escaped)
+        kept, rest = job.tape.outputs[:cut], job.tape.outputs[cut:]
         stored = tuple(rest[escaped[id(read(*place))]] for place in self.stores)
         session.release_escaped(run_only(job, rest))
         job = job._replace(tape=job.tape._replace(outputs=kept + stored))
@@ -108,6 +106,8 @@ class _Traced:
 
     def fetch(self, arguments: list[Tensor]) -> list[Any] | None:
         tensors = [*arguments, *self.frozen]
+        if self.readers and not all(reader(tensors) for reader in self.readers):
+            return None
         if not self.guards.fetch(tensors):
             return None
         for i, sampler in self.session.draws:

@@ -51,7 +51,8 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
     if _torch.autocast_is_on():
         input, other = autocast(input), autocast(other)
     if input.dtype != other.dtype:
-        return torch.matmul(input, other)  # for its error
+        # `torch.matmul` would first copy the broadcast operand.
+        raise RuntimeError(f"matmul: the dtypes {input.dtype} and {other.dtype} differ")
     return route(input, other)
 
 

@@ -63,6 +63,7 @@ class Session:
                 self.escaped = [x for x, t in zip(live, real, strict=True) if t is None]
                 outputs += [trace.read(x.ref) for x in self.escaped]
                 self.escaped_sparse = trace.issued_sparse
+                self.sparse_inputs = list(trace.sparse_inputs.values())
             self.job = self._job(trace, outputs)
             self.draws = (
                 [(list(trace.tensors).index(v), sampler) for v, sampler in trace.draws]

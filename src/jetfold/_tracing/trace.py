@@ -57,6 +57,7 @@ class Trace:
         self.mutated: dict[Ref, Tensor] = {}
         self.issued: list[weakref.ref[Placeholder]] = []
         self.issued_sparse: list[weakref.ref[Any]] = []
+        self.sparse_inputs: dict[tuple[int, bool], Any] = {}
         self.checks: list[tuple[int, Exception]] = []
         self.draws: list[tuple[int, Callable[[], Tensor]]] = []
         self.fallbacks: list[str] = []
@@ -78,6 +79,7 @@ class Trace:
         for held in (self.tensors, self.captured, self.mutated, self.values.computed):
             held.clear()
         self.entries, self.issued, self.draws = [], [], []
+        self.sparse_inputs = {}
         del self.values
 
     # The tape

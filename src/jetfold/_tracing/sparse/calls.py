@@ -34,6 +34,8 @@ _METADATA = {
     *("element_size", "get_device", "__hash__"),
 }
 _ANSWERED = {"_nnz", "is_coalesced", "dense_dim", "sparse_dim", "__repr__"}
+_OPERATORS = "set setitem iadd isub imul idiv itruediv ifloordiv imod ipow"
+_WRITES = {f"__{name}__" for name in _OPERATORS.split()}
 _signature = functools.cache(inspect.signature)
 
 
@@ -68,8 +70,11 @@ def _accepts(function: Rule, args: Any, kwargs: dict[str, Any]) -> bool:
 def _run_now(trace: Trace, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     what = f"this use of {name} with a sparse tensor"
     remedy = "Use jetfold.sparse's products, work on .values(), or call .to_dense()."
-    writes = name in ("__setitem__", "__set__") or kwargs.get("out") is not None
-    if writes or name.startswith("__i") or (name.endswith("_") and not name.endswith("__")):
+    if (
+        name in _WRITES
+        or kwargs.get("out") is not None
+        or (name.endswith("_") and not name.endswith("__"))
+    ):
         raise unsupported(f"the in-place {name} with a sparse tensor", remedy)
 
     def real(x: Any) -> Any:

@@ -36,6 +36,11 @@ class Structure(NamedTuple):
         *batch, m, n = (*self.indices[-1].shape[: leading_rank(self.indices)], *self.shape)
         return (*batch, n, m) if self.transposed else (*batch, m, n)
 
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """All but the index tensors, as a key."""
+        return len(self.indices), self.shape, self.transposed, self.coalesced
+
     def positions(self) -> tuple[Tensor, ...]:
         """Each entry's checked index along every axis, shaped like the values."""
         *batch, i, j = sparse_ops.positions(self.indices, self.shape).unbind(-2)
@@ -57,6 +62,15 @@ class Structure(NamedTuple):
         pattern = pattern_of(indices, (*values.shape[:-1], *shape))
         matrix = sparse_autograd.assemble(pattern, values, self.coalesced)
         return matrix.mT if self.transposed else matrix
+
+
+class Source(NamedTuple):
+    """A real sparse tensor that a trace has read, and what `split` made of it."""
+
+    matrix: Tensor
+    differentiable: bool
+    structure: Structure
+    values: Tensor
 
 
 class TracedSparse(Tensor):
@@ -149,16 +163,16 @@ def split(matrix: Tensor, differentiable: bool = True) -> tuple[Structure, Tenso
     trace = _torch.state.trace
     if trace is None:
         return _split_real(matrix, differentiable and torch.is_grad_enabled())
-    with _torch.Suspended(), _torch.ordinary_dispatch():
-        tracked = differentiable and trace.differentiable and matrix.requires_grad
-        if tracked and trace.once:
-            what = f"closing over a sparse tensor that requires grad under {trace.once}"
-            raise unsupported(what, "Pass it as an argument, or pass its values to sparse.spmm.")
-        structure, values = _split_real(matrix, tracked)
-        # Indices are often NumPy's, which the trace would copy, and so lose the pattern's cache.
-        for index in structure.indices:
-            trace.captured[id(index)] = trace.input(index), index
-    return structure, values
+    key = (id(matrix), differentiable)
+    if key not in trace.sparse_inputs:
+        with _torch.Suspended(), _torch.ordinary_dispatch():
+            structure, values = _split_real(matrix, differentiable and trace.differentiable)
+            # Indices are often NumPy's. The trace would copy those, and lose the pattern's cache.
+            for index in structure.indices:
+                trace.captured[id(index)] = trace.input(index), index
+        trace.sparse_inputs[key] = Source(matrix, differentiable, structure, values)
+    source: Source = trace.sparse_inputs[key]
+    return source.structure, source.values
 
 
 def _split_real(matrix: Tensor, tracked: bool) -> tuple[Structure, Tensor]:

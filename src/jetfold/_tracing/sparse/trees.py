@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, strided
 
 from jetfold import _torch
 from jetfold._errors import unsupported
-from jetfold._tracing.sparse.tensor import Structure, coalesced, is_sparse, project, split
+from jetfold._tracing.sparse.tensor import Source, Structure, coalesced, is_sparse, project, split
 
 
 class SparseSpec(NamedTuple):
@@ -44,6 +44,29 @@ def results(api: str, leaves: list[Any], spec: Any) -> tuple[list[Any], Any]:
     if type(spec) is SparseSpec and api not in ("vjp", "jvp", "linearize"):
         raise unsupported(f"a sparse result under {api}", "Return its .values() instead.")
     return leaves, spec
+
+
+def arguments(leaves: list[Any], spec: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """For `jit`: the leaves, with `values, *indices` for each sparse one, and the way back."""
+    parts = [split(x) if isinstance(x, Tensor) and x.layout is not strided else x for x in leaves]
+    flat: list[Any] = []
+    for leaf, part in zip(leaves, parts, strict=True):
+        flat += [leaf] if part is leaf else [part[1], *part[0].indices]
+    structures = [
+        None if part is leaf else part[0] for leaf, part in zip(leaves, parts, strict=True)
+    ]
+
+    def rebuild(given: list[Any]) -> Any:
+        remaining, filled = iter(given), []
+        for structure in structures:
+            item = next(remaining)
+            if structure is not None:
+                indices = tuple(next(remaining) for _ in structure.indices)
+                item = structure._replace(indices=indices).holding(item)
+            filled.append(item)
+        return _torch.tree_unflatten(filled, spec)
+
+    return flat, rebuild
 
 
 def spread(
@@ -102,6 +125,26 @@ class Packed:
     def unpack(self, decode: Callable[[Any], Tensor]) -> Tensor:
         indices = tuple(map(decode, self.structure.indices))
         return self.structure._replace(indices=indices).holding(decode(self.values))
+
+
+class Reader:
+    """For a tape that is replayed: takes the parts of a closed-over sparse tensor afresh."""
+
+    def __init__(self, source: Source, positions: dict[int, int]) -> None:
+        """`positions` gives the place among the tape's inputs for the `id` of each."""
+        self.matrix, self.differentiable, structure, values = source
+        self.kind = structure.kind
+        self.places = [positions.get(id(part)) for part in (*structure.indices, values)]
+
+    def __call__(self, inputs: list[Any]) -> bool:
+        """Fill in the inputs. False means that the tensor is no longer of the kind traced."""
+        structure, values = split(self.matrix, self.differentiable)
+        if structure.kind != self.kind:
+            return False
+        for place, part in zip(self.places, (*structure.indices, values), strict=True):
+            if place is not None:
+                inputs[place] = part
+        return True
 
 
 def vectors(leaves: list[Any], spec: SparseSpec) -> list[Any]:
