@@ -135,7 +135,10 @@ _register(LOGCUMSUMEXP, aten.logcumsumexp, aten._logcumsumexp)
 def _prod_jvp(node: Node, tangents: Any) -> Node:
     """An entry's slope is the product of those before it, times the product of those after it."""
     x, axis = node.args[0], node.args[0].ndim - 1
-    before = lambda x: _delayed(CUMPROD(x, axis=axis), axis, 1)
+
+    def before(x: Node) -> Node:
+        return _delayed(CUMPROD(x, axis=axis), axis, 1)
+
     return p.sum_(tangents[0] * (before(x) * p.flip(before(p.flip(x, [axis])), [axis])), axis)
 
 

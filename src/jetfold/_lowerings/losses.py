@@ -52,11 +52,15 @@ def _huber_kernel(error: Tensor, delta: float, out: Tensor | None = None) -> Ten
     return torch.mul(slope, torch.sub(error, slope, alpha=0.5), out=out)
 
 
-HUBER = p.smooth(
-    "huber",
-    _huber_kernel,
-    lambda x, y, delta: p.where((p.ABS(x) >= delta), p.SIGN(x) * delta, x),
+HUBER_SLOPE = p.pointwise(
+    "huber_slope",
+    lambda x, delta, out=None: torch.clamp(x, -delta, delta, out=out),
+    lambda t, y, x, delta: p.GATE(t, delta - p.ABS(x)),
+    kinked=True,
     singular=False,
+)
+HUBER = p.smooth(
+    "huber", _huber_kernel, lambda x, y, delta: HUBER_SLOPE(x, delta=delta), singular=False
 )
 
 

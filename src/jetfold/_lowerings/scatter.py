@@ -11,7 +11,7 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._graph import Node, Number, Primitive, Shape, Tangents, leaf, substitute
+from jetfold._graph import Node, Nodes, Number, Primitive, Shape, Tangents, leaf, substitute
 from jetfold._lowerings.indexing import (
     MASKS,
     check_mask,
@@ -59,19 +59,57 @@ def _last_writer(index: Node, axis: int, size: int) -> Node:
     )
 
 
+def _read(x: Node, index: Node, axis: int) -> Node:
+    """`gather`, by whole slices where the index varies only along the axis."""
+    if index.size == index.shape[axis]:
+        return p.take(x, p.reshape(index, (index.size,)), axis)
+    return p.gather(x, index, axis)
+
+
+def _winners(index: Node, axis: int, size: int) -> Node:
+    """For each entry of the index, the last one that names the same place."""
+    return p.gather(_last_writer(index, axis, size), index, axis)
+
+
+def _overwrite_kernel(x: Tensor, index: Tensor, values: Tensor, axis: int) -> Tensor:
+    if index.numel() == index.shape[axis]:
+        return x.index_copy(axis, index.reshape(-1), values)
+    return x.scatter(axis, index.expand(values.shape), values)
+
+
+def _transpose_overwrite(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
+    (x, index, values), axis = node.args, node.params["axis"]
+    wins = p.eq(_winners(index, axis, x.shape[axis]), counting(index, axis))
+    kept = OVERWRITE(cotangent, index, p.zeros(values.type), axis=axis)
+    return [kept, None, p.where(wins, _read(cotangent, index, axis), 0)]
+
+
+def _batch_overwrite(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Node:
+    x, index, values = p.all_mapped(args, mapped, size)
+    index = index if mapped[1] else p.unsqueeze(args[1], 0)
+    return OVERWRITE(x, index, values, axis=node.params["axis"] + 1)
+
+
+OVERWRITE: Primitive = Primitive(
+    "overwrite",
+    lambda x, index, values, axis: x.type,
+    _overwrite_kernel,
+    linear=((0, 2),),
+    transpose=_transpose_overwrite,
+    batch=_batch_overwrite,
+    singular=False,
+)
+"""Values for the same place must be equal, because PyTorch's kernels write in any order."""
+
+
 def scatter(x: Node, index: Node, values: Node, axis: int) -> Node:
     """As `torch.scatter`. The index broadcasts to `values`, which match `x` on the other axes."""
     if not values.size:
         return x
     index = _compact(index, axis)
-    writer = _last_writer(index, axis, x.shape[axis])
-    written = writer >= 0
-    if values.op is p.BROADCAST and p.align(values.args[0], x.ndim).shape[axis] == 1:
-        return p.where(written, values.args[0], x)
-    source = p.where(written, writer, 0)
-    if source.size == source.shape[axis]:
-        return p.where(written, p.take(values, p.reshape(source, (source.size,)), axis), x)
-    return p.where(written, p.gather(values, source, axis), x)
+    if values.op is not p.BROADCAST or p.align(values.args[0], x.ndim).shape[axis] > 1:
+        values = _read(values, _winners(index, axis, x.shape[axis]), axis)
+    return OVERWRITE(x, index, values, axis=axis)
 
 
 def _products(x: Node, index: Node, values: Node, axis: int, include_self: bool) -> Node:

@@ -22,7 +22,7 @@ _LN2, _ROOT_PI = math.log(2), math.sqrt(math.pi)
 
 def function(name: str, slope: Callable[[Node, Node], Node], **flags: Any) -> Primitive:
     """The primitive and the lowering of `aten.<name>`, whose derivative is `slope(x, y)`."""
-    op: Primitive = p.smooth(name, _kernel(name), slope, **flags)
+    op = p.smooth(name, _kernel(name), slope, **flags)
     lowering(getattr(aten, name).default)(unary(op))
     return op
 
@@ -227,27 +227,13 @@ def _mvlgamma(x: Node, order: int) -> Node:
     return sum(terms[1:], terms[0]) + order * (order - 1) / 4 * math.log(math.pi)
 
 
-def no_derivative(what: str) -> p.Partial:
+def no_derivative(what: str) -> Callable[..., Node]:
     def refuse(*_: Any, **__: Any) -> Node:
         raise unsupported(f"the derivative of {what}", "Detach that argument.")
 
     return refuse
 
 
-def _gamma_density(a: Node, x: Node) -> Node:
-    return p.EXP(XLOGY(a - 1, x) - x - LGAMMA(a))
-
-
-_pair(
-    "igamma",
-    no_derivative("igamma by its first argument"),
-    lambda t, y, a, x: t * _gamma_density(a, x),
-)
-_pair(
-    "igammac",
-    no_derivative("igammac by its first argument"),
-    lambda t, y, a, x: -(t * _gamma_density(a, x)),
-)
 ZETA: Primitive = _pair(
     "special_zeta",
     no_derivative("zeta by its first argument"),

@@ -97,7 +97,9 @@ def _fold(op: Primitive, args: Nodes, params: dict[str, Any]) -> Node | None:
     return scalar(result.item(), result.dtype, params.get("device", args[0].device))
 
 
-def smooth(name: str, kernel: Callable[..., Any], slope: Callable[..., Node], **flags: Any) -> Any:
+def smooth(
+    name: str, kernel: Callable[..., Any], slope: Callable[..., Node], **flags: Any
+) -> Primitive:
     """A unary primitive `y = kernel(x)` whose derivative is `slope(x, y)`."""
     return pointwise(name, kernel, lambda t, y, x, **params: t * slope(x, y, **params), **flags)
 

@@ -230,9 +230,7 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
     tensors = [arg for arg in args if _is_dense(arg)]
     inputs = [trace.value_of(x) for x in tensors]
     tracked = torch.is_grad_enabled()
-    needed = tuple(
-        _is_dense(x) and tracked and trace.requires_grad(trace.ref(x)) for x in args
-    )
+    needed = tuple(_is_dense(x) and tracked and trace.requires_grad(trace.ref(x)) for x in args)
     context = Context(cls, needed)
     result = _forward(trace, cls, context, args, kwargs)
     items = list(result) if isinstance(result, tuple) else [result]

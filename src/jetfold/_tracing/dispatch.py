@@ -85,7 +85,7 @@ def _mutate(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> A
 
 
 def _draw(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if len(_torch.schema(op).returns) != 1:
+    if len(_torch.schema(op).returns) != 1 and op is not aten.native_dropout.default:
         return NotImplemented
     return draw(recorder.trace, op, args, kwargs)
 

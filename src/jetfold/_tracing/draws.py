@@ -5,6 +5,7 @@ consume the generator alike.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,15 +14,18 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._errors import unsupported, user_line
+from jetfold._errors import user_line
 from jetfold._graph import Node, Primitive, Type
+from jetfold._lowerings.gamma import reparameterised
 from jetfold._tracing.mutation import assign
 from jetfold._tracing.placeholder import placeholder
-from jetfold._tracing.signature import Application, metas_of
+from jetfold._tracing.signature import Application, metas_of, normalised
 from jetfold._tracing.tape import Meta
 from jetfold._tracing.trace import Level, Trace
 
 aten = torch.ops.aten
+_TEMPLATED = (aten.bernoulli.p, aten.native_dropout.default)
+"""Like the in-place and `_like` draws, these take only the layout of their first argument."""
 
 
 def physical(trace: Trace, tensor: Tensor, levels: Sequence[Level], what: str) -> Tensor:
@@ -50,9 +54,11 @@ def draw(trace: Trace, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         )
     if op.overloadpacket is aten.normal and any(isinstance(arg, Tensor) for arg in args):
         return _normal(trace, args, kwargs)
+    if op is aten.rrelu_with_noise.default:
+        return _rrelu(trace, *normalised(op, args, kwargs)[0])
     levels = [level for level in trace.maps if level.randomness == "different"]
     in_place = _torch.schema(op).is_mutable
-    template = in_place or op.name().split(".")[0].endswith("_like") or op is aten.bernoulli.p
+    template = in_place or op.name().split(".")[0].endswith("_like") or op in _TEMPLATED
     tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
     parameters = tensors[1:] if template else tensors
     same = sum(level.bit for level in trace.maps if level.randomness == "same")
@@ -74,7 +80,9 @@ def draw(trace: Trace, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         sampler = functools.partial(_sample, application, sizes, template, values)
         result = _drawn(trace, sampler, levels)
     if op is aten._standard_gamma.default:
-        result = trace.apply(_reparameterised, (result, args[0]), {})
+        result = trace.apply(reparameterised, (result, args[0]), {})
+    if op is aten.native_dropout.default:
+        return trace.apply(_dropped, (args[0], result), {"rate": args[1]}), result
     if in_place:
         assign(trace, args[0], result)
         return args[0]
@@ -112,6 +120,28 @@ def _normal(trace: Trace, args: Any, kwargs: dict[str, Any]) -> Tensor:
     return result
 
 
+def _dropped(x: Node, mask: Node, rate: float) -> Node:
+    return x * p.like(mask, x) * (1 / (1 - rate) if rate < 1 else 0)
+
+
+def _rrelu(
+    trace: Trace, x: Tensor, noise: Tensor, lower: float, upper: float, _: bool, generator: Any
+) -> Any:
+    """PyTorch draws a slope only for each entry that is not positive, which takes their values."""
+    if trace.maps or trace.once:
+        blank = trace.apply(aten.empty_like.default, (x,), {})
+        slopes = draw(trace, aten.uniform_.default, (blank, lower, upper), {"generator": generator})
+    else:
+        value = trace.value(x)
+        with _torch.Suspended():
+            slopes = value.new_empty(value.shape)
+            aten.rrelu_with_noise(value, slopes, lower, upper, True, generator)
+        slopes = from_physical(trace, slopes, [])
+    positive = trace.apply(aten.gt.Scalar, (x, 0), {})
+    assign(trace, noise, trace.apply(aten.masked_fill.Scalar, (slopes, positive, 1), {}))
+    return trace.apply(aten.mul.Tensor, (x, noise), {})
+
+
 def _sample(
     application: Application, sizes: tuple[int, ...], template: bool, values: Sequence[Tensor]
 ) -> Tensor:
@@ -119,13 +149,12 @@ def _sample(
     op, operands = application.op, list(values)
     if template:
         like: Meta = application.operands[0]
-        blank = torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device=like.device)
-        operands.insert(
-            0,
-            torch.empty_like(blank.expand(sizes + like.shape))
-            if not sizes
-            else blank.new_empty(sizes + like.shape),
-        )
+        shape, span = sizes + like.shape, math.prod(like.shape)
+        # Draws fill memory in order, so the samples follow each other, each laid out as its own.
+        outer = [span * math.prod(sizes[i + 1 :]) for i in range(len(sizes))]
+        options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
+        inner = torch.empty_like(torch.empty_strided(like.shape, like.strides, **options)).stride()
+        operands.insert(0, torch.empty_strided(shape, (*outer, *inner), **options))
     result: Tensor
     if sizes and op.overloadpacket is aten.multinomial:
         rows = application.run([operands[0].flatten(0, -2)])
@@ -138,7 +167,10 @@ def _sample(
             result = op(*args, **application.kwargs)
         else:  # randperm
             rows = torch.stack([application.run([]) for _ in range(torch.Size(sizes).numel())])
-            result = rows.reshape(*sizes, -1)
+            axes = tuple(range(len(sizes)))  # `torch.func` makes the inner level its outer loop
+            result = rows.reshape(*sizes[::-1], -1).movedim(axes, axes[::-1])
+    elif op is aten.native_dropout.default:
+        result = application.run(operands)[1]
     else:
         result = application.run(operands)
     return result
@@ -186,32 +218,4 @@ SEEDED = Primitive(
     batch=p.batch_leading(),
     fusible=False,
     pure=False,
-)
-
-
-def _reparameterised(sample: Node, concentration: Node) -> Node:
-    return GAMMA_SAMPLE(sample, concentration)
-
-
-GAMMA_SAMPLE: Primitive = Primitive(
-    "gamma_sample",
-    lambda sample, concentration: sample.type,
-    lambda sample, concentration: sample,
-    jvp=lambda node, t: None if t[1] is None else t[1] * GAMMA_SLOPE(node.args[1], node),
-    batch=p.batch_leading(),
-    view=True,
-)
-"""A gamma draw depends on its concentration, by implicit reparameterisation."""
-
-
-def _no_second_derivative(*_: Any) -> Any:
-    raise unsupported("second derivatives of a gamma draw", "Use `sample` in place of `rsample`.")
-
-
-GAMMA_SLOPE = Primitive(
-    "gamma_slope",
-    lambda concentration, sample: sample.type,
-    lambda concentration, sample: aten._standard_gamma_grad(concentration, sample),
-    jvp=_no_second_derivative,
-    batch=p.batch_leading(),
 )
