@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint operations install-check
+
+# The main job: batched Hessians of a network, then a backward pass.
+demo: $(VENV)/.base
+	$(BIN)/jetfold bench --model-filter pinn_hessian_tanh --backward --num-iters 3
+
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Every one of PyTorch's operator samples. Writes docs/operations.md.
+operations: $(VENV)/.dev
+	$(BIN)/python tools/operations.py
+
+# Installs a wheel, and then the last commit by its git URL, outside the checkout.
+install-check: $(VENV)/.dev
+	$(BIN)/python tools/install_check.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable '.[dev]'
+	touch $@ $(VENV)/.base
