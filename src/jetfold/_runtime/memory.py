@@ -26,7 +26,7 @@ def allocation(node: Node) -> int:
 
 
 def schedule(outputs: Nodes) -> list[Node]:
-    """Each node as late as possible, unless running it at once frees as much as it takes.
+    """Each node as late as possible, unless running it at once frees more than it takes.
 
     Late keeps the streams of a forward propagation in step, layer by layer, and makes a slope just
     when the reverse pass needs it. At once lets a weight's gradient retire its operands.
@@ -52,7 +52,7 @@ def schedule(outputs: Nodes) -> list[Node]:
     def pays(node: Node) -> bool:
         freed = sum(measure(allocation(x)) for x in needs[node] if unread[x] == 1)
         taken = sum(measure(nbytes(part)) for part in node.parts or (node.type,))
-        return node.op is PART or freed >= taken
+        return node.op is PART or freed > taken
 
     def place_views(view: Node) -> None:
         chain = []

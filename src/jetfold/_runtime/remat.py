@@ -12,6 +12,7 @@ from jetfold._transforms.cost import node_cost
 
 _MAX_GROWTH = 6
 """Give up on the budget rather than make the program this many times longer."""
+_LONGEST_CHAIN = 100
 
 
 def within_budget(
@@ -19,7 +20,9 @@ def within_budget(
 ) -> tuple[list[Node], list[Node]]:
     """An order whose peak meets the budget as nearly as it can, and its outputs."""
     needed = peak(order, outputs)
-    limit = max(budget, sum(measure(allocation(owner(node))) for node in set(outputs)), 1)
+    limit = max(
+        budget, sum(measure(allocation(owner(node))) for node in set(outputs)), needed // 32, 1
+    )
     while limit < needed:
         replay = _Replay(order, outputs, limit)
         if replay.run():
@@ -29,7 +32,7 @@ def within_budget(
                 if peak(replay.order, results) < needed
                 else (order, outputs)
             )
-        limit = limit * 3 // 2 + 1
+        limit *= 2
     return order, outputs
 
 
@@ -116,7 +119,7 @@ class _Replay:
         if use is None:
             return 0.0
         work, seen, stack = 0.0, {root}, [root]
-        while stack:
+        while stack and len(seen) < _LONGEST_CHAIN:
             node = stack.pop()
             work += node_cost(node)
             for arg in map(owner, node.args):
@@ -125,4 +128,13 @@ class _Replay:
                 ):
                     seen.add(arg)
                     stack.append(arg)
+        # Values that have been dropped already lose their starting point too.
+        stack = [root]
+        while stack and len(seen) < 2 * _LONGEST_CHAIN:
+            for index in self.uses.get(stack.pop(), ()):
+                user = self.original[index]
+                if index < position and user not in seen and user not in self.alive:
+                    seen.add(user)
+                    stack.append(user)
+                    work += node_cost(user)
         return work / (self.held[root] * (use - position + 1))

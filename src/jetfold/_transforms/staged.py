@@ -8,7 +8,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jetfold._graph import TAG, Node, Nodes, Primitive, Type, ancestors, is_tagged, leaf
+from jetfold._graph import (
+    PART,
+    TAG,
+    Node,
+    Nodes,
+    Primitive,
+    Type,
+    ancestors,
+    between,
+    is_tagged,
+    leaf,
+    measure,
+    rebuild,
+)
 from jetfold._primitives import (
     BASIS,
     JOIN,
@@ -70,10 +83,40 @@ def literal(node: Node, args: Nodes) -> list[Node]:
 
 
 def _mapped(outputs: Nodes, elements: Nodes, size: int, tiled: bool) -> list[Node]:
+    if is_tagged(size):  # a length given at run time is the program's only tag
+        outputs = _untagged(outputs, ancestors(outputs, set(elements)), elements)
     if not tiled or size < 2:
         return batch(outputs, {x: x.args[0] for x in elements}, size)
+    outputs = _untagged(outputs, between(elements, outputs), elements)
     stacks = {x: SPLIT(x.args[0], axis=0, size=size * TAG) for x in elements}
     return [JOIN(y, axis=0, size=size) for y in batch(outputs, stacks, size * TAG)]
+
+
+def _untagged(outputs: Nodes, path: Nodes, elements: Nodes) -> Nodes:
+    """One loop cannot hold another, and a `vjp`'s pullback can bring one under a later `vmap`."""
+    nodes, pending = set(path).difference(elements), [x for x in path if x not in elements]
+    while pending:
+        found = {arg for arg in pending.pop().args if arg.tagged and arg not in nodes}
+        nodes |= found
+        pending += found
+    if not any(node.tagged for node in nodes):
+        return outputs
+
+    def plain(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(plain, value))
+        return measure(value) if type(value) is int else value
+
+    done: dict[Node, Any] = {}
+    for node in sorted(nodes, key=lambda node: node.serial):
+        args = [done.get(arg, arg) for arg in node.args]
+        if node.op in (SPLIT, JOIN):
+            done[node] = args[0]
+        elif node.tagged and node.op is not PART:
+            done[node] = node.op(*args, **{name: plain(v) for name, v in node.params.items()})
+        else:
+            done[node] = rebuild(node, args)
+    return [done.get(node, node) for node in outputs]
 
 
 def jacobian(outputs: Nodes, variables: Nodes, forward: bool, tiled: bool = False) -> list[Any]:
