@@ -108,3 +108,8 @@ def test_half_precision_gradients_are_added_in_float32(budget):
     budget(256)
     vmap(lambda x: (w * x).sum())(x).sum().backward()
     assert_close(w.grad, torch.full_like(w, 4096), rtol=0.01, atol=0)
+
+
+def test_one_node_may_read_a_mapped_input_twice():
+    x = randn(5, 3)
+    assert_close(vmap(lambda x: x * x, chunk_size=2)(x), x * x)

@@ -115,7 +115,7 @@ def _body(leaving: Nodes, size: int, extent: Any, exits: Any) -> tuple[Body, lis
         fresh = [arg for arg in node.args if arg not in seen]
         seen.update(fresh)
         stack += fresh
-    outside.sort(key=lambda node: node.serial)
+    outside = sorted(set(outside), key=lambda node: node.serial)
     local: dict[Node, Any] = {node: leaf(node.type) for node in outside}
     graph = Graph(list(local.values()), rewrite(results, lambda *_: None, local))
     axes = tuple(_tagged_axis(node) if node.tagged else None for node in outside)
