@@ -1,6 +1,7 @@
 """Seeded random programs, and ways to look at what the compiler makes of them."""
 
 import collections
+import itertools
 
 import torch
 import torch.nn.functional as nnf
@@ -84,7 +85,7 @@ def random_program(rng, inputs, outputs, activations=SMOOTH, length=6):
 
 def mlp(widths, activation=nn.Tanh, dtype=torch.float64):
     layers = []
-    for n, m in zip(widths, widths[1:], strict=False):
+    for n, m in itertools.pairwise(widths):
         layers += [nn.Linear(n, m, dtype=dtype), activation()]
     return nn.Sequential(*layers[:-1])
 

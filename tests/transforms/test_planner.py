@@ -107,6 +107,31 @@ def test_fourth_order_by_scalar_gradients_needs_five_vectors():
     assert vectors_per_point(fourth, 1, 1) == 5
 
 
+def test_an_inner_hessian_keeps_only_what_the_outer_one_is_asked_for():
+    contracted = lambda f: lambda x: torch.einsum("iijj", hessian(hessian(scalar(f)))(x))
+    assert vectors_per_point(contracted, 5, 1) <= 43
+
+
+USES_OF_HIGHER_ORDERS = [
+    lambda t: t[0, 1, 2, 0],
+    lambda t: torch.einsum("oiij->oj", t),
+    lambda t: t[1, 0, 0] - 2 * t[0, 1, 2] + t[0].sum((0, 1)),
+    lambda t: (t[:, 0] * t[:, :, 1]).sum(),
+]
+
+
+@pytest.mark.parametrize("use", USES_OF_HIGHER_ORDERS)
+@pytest.mark.parametrize("levels", ["rrr", "ffr", "frf"])
+def test_every_plan_keeps_the_used_entries_of_a_third_derivative(use, levels):
+    third, x = mlp([3, 4, 4, 2]), randn(3)
+    for level in levels:
+        third = (jacfwd if level == "f" else jacrev)(third)
+    results, _ = every_plan(lambda x: use(third(x)), x)
+    assert len(results) > 2
+    for (result,) in results.values():
+        assert_close(result, use(third(x)))
+
+
 def test_biharmonic_operator_nests_the_forward_laplacian():
     biharmonic = lambda f: jetfold.laplacian(jetfold.laplacian(scalar(f)))
     assert vectors_per_point(biharmonic, 5, 1) <= 43  # as written, it is 134

@@ -130,7 +130,8 @@ class Node:
         return PART(self, index=index)
 
     def __repr__(self) -> str:
-        return f"<{self.op.name} {str(self.dtype).removeprefix('torch.')}{list(map(measure, self.shape))}>"
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"<{self.op.name} {dtype}{list(map(measure, self.shape))}>"
 
     def __neg__(self) -> Node:
         return OPERATORS["neg"](self)

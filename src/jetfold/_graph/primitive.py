@@ -32,7 +32,7 @@ class Primitive:
     """`(*tensors, **params)` computes the result, for any strides, and changes no argument."""
 
     linear: tuple[tuple[int, ...], ...] = ()
-    """Groups of arguments in which it is jointly linear; a product has two. This implies the JVP."""
+    """Groups of arguments in which it is jointly linear (a product has two). It implies a JVP."""
     jvp: Callable[[Node, Tangents], Any] | None = None
     """`(node, tangents)` gives the result's tangent. With neither this nor `linear`, it is zero."""
     transpose: Callable[[Node, Any, Sequence[bool]], Tangents] | None = None

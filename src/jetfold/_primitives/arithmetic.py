@@ -16,9 +16,16 @@ aten = torch.ops.aten
 def _add_identities(a: Node, b: Node) -> Node | None:
     if a.op is SCALAR:
         return ADD(b, a)
+    if a is b and a.inexact and not a.dtype.is_complex:
+        return a * 2
     if b.op is NEG:
         return SUB(a, b.args[0])
     return SUB(b, a.args[0]) if a.op is NEG else None
+
+
+def _is_doubling(x: Node) -> bool:
+    """A factor that rounds nothing, so that it can join another constant."""
+    return x.op is MUL and x.dtype.itemsize > 2 and value_of(x.args[1]) in (2, -2, 4, -4)
 
 
 def _mul_identities(a: Node, b: Node) -> Node | None:
@@ -29,6 +36,8 @@ def _mul_identities(a: Node, b: Node) -> Node | None:
         return a
     if value_of(b) == -1:
         return NEG(a)
+    if _is_doubling(a) and b.op is SCALAR and abs(b.params["value"]) < 2**60:
+        return MUL(a.args[0], MUL(a.args[1], b))
     if a.op is NEG:
         return MUL(a.args[0], NEG(b)) if b.op is SCALAR else NEG(MUL(a.args[0], b))
     return NEG(MUL(a, b.args[0])) if b.op is NEG else None

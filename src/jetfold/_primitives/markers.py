@@ -77,7 +77,7 @@ With `forward` (a write under `no_grad`, not through `detach`), forward mode doe
 KNOWN = _identity(
     "known", jvp=lambda node, tangents: tangents[0], pullback=lambda node, ct, _: [ct, None]
 )
-"""`(computed, given)`: a value that Python asked for while tracing, and that is not computed twice."""
+"""`(computed, given)`: a value that Python asked for while tracing, so not computed twice."""
 
 
 def _damped_pullback(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:

@@ -76,6 +76,8 @@ def _simplify_slice(x: Node, axis: int, start: int, count: int, step: int) -> No
         if miss or not 0 <= position < inner.shape[axis]:
             return zeros(x.type.with_shape(shape))
         return narrow(inner, axis, position, 1)
+    if x.op is EMBED and params["axis"] != axis and inner.shape[params["axis"]] == 1:
+        return EMBED(narrow(inner, axis, start, count, step), **params)
     if x.op is BASIS and count == 1:
         return embed(full(1, x.type.with_shape((1, 1))), 1 - axis, start, x.shape[0])
     return None

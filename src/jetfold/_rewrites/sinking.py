@@ -1,4 +1,4 @@
-"""`f(join(x)) = join(f(x))` where f treats samples independently, and a sum over them absorbs the join.
+"""`f(join(x)) = join(f(x))` where f keeps samples apart, and a sum over them absorbs the join.
 
 That moves a loss into the loop that computes its terms, where its gradient can follow in the same
 pass over each tile.

@@ -31,9 +31,11 @@ def fuse_pairs(outputs: Nodes, elementwise: bool) -> list[Node]:
     uses = Counter(arg for node in ancestors(outputs) for arg in node.args)
     uses.update(outputs)
 
-    def rule(node: Node, args: list[Any]) -> Node | None:
+    def rule(node: Node, args: list[Node]) -> Node | None:
         if node.op is p.CONTRACT:
             return _without_blas(node, args)
+        if node.op is p.MUL and elementwise and uses[node.args[0]] == 1:
+            return _scaled_product(*args)
         if node.op not in (p.ADD, p.SUB) or not node.inexact:
             return None
         sign = 1 if node.op is p.ADD else -1
@@ -48,9 +50,24 @@ def fuse_pairs(outputs: Nodes, elementwise: bool) -> list[Node]:
                 if b.op is p.SCALAR:
                     return ADD_SCALED(other, a, alpha=sign * b.params["value"])
                 return ADD_PRODUCT(other, a, b, value=sign)
+            if term.op is ADD_PRODUCT and term.args[0] is _nothing(term):
+                return ADD_PRODUCT(other, *term.args[1:], value=sign * term.params["value"])
         return None
 
     return rewrite(outputs, rule)
+
+
+def _nothing(x: Node) -> Node:
+    """The one number whose addition changes no other, not even the sign of a zero."""
+    return p.like(-0.0, x)
+
+
+def _scaled_product(product: Node, factor: Node) -> Node | None:
+    """Only for the small powers of two that derivatives bring, since the kernel scales first."""
+    real = product.dtype in (torch.float32, torch.float64)
+    if product.op is p.MUL and real and (value := p.value_of(factor)) in (2, -2):
+        return ADD_PRODUCT(_nothing(product), *product.args, value=value)
+    return None
 
 
 def _is_bias(bias: Node, product: Node) -> bool:
@@ -60,7 +77,7 @@ def _is_bias(bias: Node, product: Node) -> bool:
 
 
 def _without_blas(node: Node, args: list[Node]) -> Node | None:
-    """A batch of dot products is faster as a product and a sum than as a batch of 1 × 1 matrices."""
+    """A batch of dot products is faster as a product and a sum than as 1 × 1 matrices."""
     left, right, out = node.params["labels"]
     if set(left) != set(right) or not out or node.dtype.itemsize < 4:
         return None

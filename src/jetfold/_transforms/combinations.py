@@ -1,7 +1,7 @@
 """The fewest combinations of a derivative's entries from which all of its uses follow.
 
 The basis is in reduced row echelon form. So a stand-in for the derivative, with each combination's
-value at its pivot and zeros elsewhere, gives every use its true value, and the uses need no rewriting.
+value at its pivot and zeros elsewhere, gives every use its true value. No use needs rewriting.
 """
 
 from collections.abc import Callable, Sequence

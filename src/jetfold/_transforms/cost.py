@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterable
 
 from jetfold._graph import LEAF, Node, measure
+from jetfold._primitives.shape import solid
 
 _PER_ENTRY = 12
 """Streaming one entry through memory takes as long as this many operations of a matrix product."""
 _PER_CALL = 250_000
 """And so does calling a kernel."""
+_PER_ROW = 24
+"""The entries' worth that each row costs, where a broadcast keeps a kernel from running flat."""
 
 
 def node_cost(node: Node) -> float:
@@ -16,6 +19,8 @@ def node_cost(node: Node) -> float:
     if node.op.view:
         return _PER_CALL / 2
     entries = measure(node.size) + sum(measure(arg.size) for arg in node.args)
+    if node.op.elementwise and any(1 < arg.size < node.size for arg in node.args):
+        entries += _PER_ROW * measure(node.size // solid(node.shape)[-1])
     return _PER_CALL + _PER_ENTRY * entries + (measure(node.op.flops(node)) if node.op.flops else 0)
 
 

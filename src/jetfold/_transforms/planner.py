@@ -22,11 +22,12 @@ from jetfold._transforms.cost import node_cost
 from jetfold._transforms.derivative import HESSIAN, Method
 from jetfold._transforms.staged import JACOBIAN, STAGED, literal
 from jetfold._transforms.taylor import active_path
-from jetfold._transforms.uses import Constants, Terms, uses
+from jetfold._transforms.uses import Constants, Rows, Terms, uses
 
 _MOST_LANES = 12
 """Directions and combinations, together, that are worth a node each."""
 _MOST_VECTORS = 20_000
+_MOST_ROWS = 256
 _LONE_MARGIN = 1.6
 _LONGEST_UNROLLED = 4000
 """Lanes times nodes: beyond it, planning would cost more than it could save."""
@@ -73,14 +74,15 @@ def plan(staged: Graph, given: Mapping[Node, torch.Tensor] | None = None) -> Pla
         if assuming.read and sum(d.vectors for d in fewer[0]) < sum(d.vectors for d in demands[0]):
             demands, constants = fewer, assuming
 
-    candidates, tried = [written], [{}]
+    candidates = [written]
+    tried: list[dict[Node, Method]] = [{}]
     for name, outputs, methods in _strategies(paired, staged.outputs, *demands):
         if methods is not None and methods not in tried:
             tried.append(methods)
             with contextlib.suppress(_TooLong):
                 candidates.append(_candidate(name, outputs, methods))
     # A lone Jacobian in the other mode comes out transposed, so that has to gain clearly.
-    margin = _LONE_MARGIN if len(demands[1]) == 1 and demands[1][0].used is None else 1
+    margin = _LONE_MARGIN if len(demands[1]) == 1 and demands[1][0].is_whole else 1
     candidates.sort(key=lambda candidate: candidate.cost * (1 if candidate is written else margin))
     return Plan(candidates, [] if candidates[0] is written else list(constants.read))
 
@@ -116,7 +118,7 @@ def _is_singular(node: Node, active: set[Node]) -> bool:
 
 
 class _Demand:
-    """What the program reads of one derivative. A basis is `None` if it would be too long to list."""
+    """What the program reads of one derivative. A basis that is too long to list is `None`."""
 
     def __init__(self, node: Node, used: list[Terms] | None) -> None:
         self.node, self.used, self.order = node, used, 2 if node.op is HESSIAN else 1
@@ -138,10 +140,30 @@ class _Demand:
         if self.used is None:
             return _all(self.m)
         ends = np.cumsum([y.size for y in self.outputs])
-        key = lambda t: (
-            (t.first * self.n + t.second) * len(ends) + ends.searchsorted(t.output, "right")
-        )
-        return basis_of(self.used, lambda t: (t.output, key(t)))
+
+        def entry_and_key(t: Terms) -> tuple[Any, Any]:
+            block = ends.searchsorted(t.output, "right")
+            return t.output, (t.first * self.n + t.second) * len(ends) + block
+
+        return basis_of(self.used, entry_and_key)
+
+    def rows_of(self, position: int) -> Rows | None:
+        """`rows` for one argument, if that is an output and they are fewer than its entries."""
+        if self.used is None or position >= len(self.outputs) or self.rows is None:
+            return None
+        start, size = sum(y.size for y in self.outputs[:position]), self.outputs[position].size
+        rows = [
+            {entry - start: weight for entry, weight in row.items()}
+            for pivot, row in self.rows.items()
+            if start <= pivot < start + size
+        ]
+        return rows if len(rows) < min(size, _MOST_ROWS) else None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether no row or column of a Jacobian can be left out."""
+        sides = ((self.rows, self.m), (self.columns, self.n))
+        return self.used is None or all(basis is None or len(basis) == n for basis, n in sides)
 
     @property
     def vectors(self) -> int:
@@ -166,19 +188,22 @@ def _pairs(hessians: Sequence[_Demand]) -> Basis | None:
     if any(demand.used is None for demand in hessians):
         return units([i * n + j for i in range(n) for j in range(i, n)]) if n <= 100 else None
     used = [terms for demand in hessians for terms in demand.used or ()]
-    pair = lambda t: np.minimum(t.first, t.second) * n + np.maximum(t.first, t.second)
-    return basis_of(used, lambda t: (pair(t), t.output))
+    return basis_of(
+        used,
+        lambda t: (np.minimum(t.first, t.second) * n + np.maximum(t.first, t.second), t.output),
+    )
 
 
 def _demands(outputs: Nodes, constants: Constants) -> list[_Demand]:
     nodes = ancestors(outputs)
     staged = [x for x in nodes if x.op is HESSIAN or (x.op is JACOBIAN and derivative.is_free(x))]
     live = set(nodes)
-    demands = []
-    for node in staged:
+    demands: dict[Node, _Demand] = {}
+    outer = lambda node, position: demands[node].rows_of(position) if node in demands else None
+    for node in reversed(staged):
         blocks = {part: make for part, make in derivative.entries(node).items() if part in live}
-        demands.append(_Demand(node, uses(blocks, len(node.parts), outputs, constants)))
-    return demands
+        demands[node] = _Demand(node, uses(blocks, len(node.parts), outputs, constants, outer))
+    return [demands[node] for node in staged]
 
 
 def _strategies(

@@ -12,9 +12,9 @@ from jetfold._transforms.forward import nonzero, tangent_of
 def pull(outputs: Tangents, cotangents: Tangents, inputs: Nodes) -> list[Node | None]:
     """The cotangents of some leaves or variables, given those of the outputs."""
     pending: dict[Node, list[Any]] = {}
-    for output, cotangent in zip(outputs, cotangents, strict=True):
-        if output is not None and nonzero(cotangent) is not None:
-            pending.setdefault(output, []).append(cotangent)
+    for output, seed in zip(outputs, cotangents, strict=True):
+        if output is not None and nonzero(seed) is not None:
+            pending.setdefault(output, []).append(seed)
     # One input may lie upstream of another, so the walk does not stop at them.
     path = _active_path(inputs, list(pending))
     active = {*inputs, *path}

@@ -7,6 +7,8 @@ With tangents xᵢ and a constant S, the second-order part of a node y = f(x) is
 and D²f comes from the JVP rule applied twice, so there is no second table of rules.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -120,7 +122,7 @@ class Unrolled:
             total = None
             for (i, j), weight in combination.items():
                 term = f([arg[i] for arg in args], [arg[j] for arg in args])
-                total = add(total, _each(term, lambda x, weight=weight: x * weight))
+                total = add(total, _each(term, functools.partial(operator.mul, weight)))
             results.append(total)
         return results
 
@@ -196,6 +198,10 @@ def _each(value: Any, f: Callable[[Node], Node]) -> Any:
     return None if value is None else f(value)
 
 
+def _part(lanes: list[Any], index: int) -> list[Any]:
+    return [None if lane is None else lane[index] for lane in lanes]
+
+
 def _times(a: Node | None, b: Node | None) -> Node | None:
     return None if a is None or b is None else a * b
 
@@ -225,8 +231,8 @@ class Jets:
     def _step(self, node: Node) -> tuple[list[Any], list[Any]]:
         lanes = self.lanes
         if node.op is PART:
-            pick = lambda wholes: [whole and whole[node.params["index"]] for whole in wholes]
-            return pick(self.first_of(node.args[0])), pick(self.second_of(node.args[0]))
+            whole, index = node.args[0], node.params["index"]
+            return _part(self.first_of(whole), index), _part(self.second_of(whole), index)
         linear: Callable[[Tangents], Any]
         slopes = self.slopes.get(node)
         if slopes is None:

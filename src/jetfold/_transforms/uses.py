@@ -17,6 +17,8 @@ from jetfold._graph import LEAF, PART, Node, Nodes, ancestors, between
 from jetfold._transforms.staged import MAPPED
 
 Array = Any
+Rows = Sequence[Mapping[int, float]]
+"""Combinations of a node's entries: the weight of each, by its place in row-major order."""
 _LIMIT = 1 << 22
 """The most terms that one node may have. Beyond it, its operands count as used."""
 _LARGEST_CONSTANT = 1 << 18
@@ -26,7 +28,7 @@ _LINEAR |= {p.MUL, p.DIV, p.CONTRACT, p.TAKE, p.GATHER}
 
 
 class Terms(NamedTuple):
-    """`weight` times the derivative of `output` by the inputs `first` and `second`, for `sample`."""
+    """`weight` times the derivative of `output` by inputs `first` and `second`, for `sample`."""
 
     weight: Array
     sample: Array
@@ -103,10 +105,19 @@ class _Linear(dict[Node, Any]):
 
 
 def uses(
-    blocks: Mapping[Node, Callable[[], Terms]], total: int, outputs: Nodes, constants: Constants
+    blocks: Mapping[Node, Callable[[], Terms]],
+    total: int,
+    outputs: Nodes,
+    constants: Constants,
+    outer: Callable[[Node, int], Rows | None],
 ) -> list[Terms] | None:
-    """The nodes through which the outputs see the live blocks, or `None` if they may see all."""
+    """The nodes through which the outputs see the live blocks, or `None` if they may see all.
+
+    A derivative is linear in the function, so an outer one reads only some combinations of an
+    argument's entries: `outer(node, position)`, if they are known.
+    """
     linear, used = _Linear(blocks), dict.fromkeys(node for node in outputs if node in blocks)
+    combined: list[Terms] = []
     for node in between(blocks, outputs):
         if node.op is MAPPED:
             continue
@@ -124,15 +135,30 @@ def uses(
             and all(x.size <= 64 * _LIMIT for x in args)
         ):
             terms = _through(node, [linear.terms(arg) for arg in args], constants)
-        if terms is None:
-            used.update(dict.fromkeys(arg for arg in args if arg in linear))
-        else:
+        if terms is not None:
             linear[node] = terms
+            continue
+        for position, arg in enumerate(args):
+            if arg not in linear:
+                continue
+            rows = outer(node, position) if arg.size <= _LIMIT // 16 else None
+            if rows is not None and (terms := linear.terms(arg)) is not None:
+                combined += _combinations(terms, rows)
+            else:
+                used[arg] = None
     used.update(dict.fromkeys(node for node in outputs if node in linear))
     if sum(block in used for block in blocks) == total or sum(x.size for x in used) > _LIMIT // 16:
         return None
-    found = [terms for node in used if (terms := linear.terms(node)) is not None]
+    found = combined + [terms for node in used if (terms := linear.terms(node)) is not None]
     return found if sum(terms.weight.size for terms in found) <= _LIMIT else None
+
+
+def _combinations(terms: Terms, rows: Rows) -> list[Terms]:
+    flat = terms.each(lambda a: a.reshape(-1, a.shape[-1]))
+    return [
+        Terms(*(a[list(row)] for a in flat)).scaled(list(row.values()), [len(row)]).summed([0])
+        for row in rows
+    ]
 
 
 def _through(node: Node, operands: Sequence[Terms | None], constants: Constants) -> Terms | None:
