@@ -11,6 +11,7 @@ import torch
 try:
     from torch._ops import OpOverload as OpOverload
     from torch._ops import OpOverloadPacket as OpOverloadPacket
+    from torch.distributions.dirichlet import _Dirichlet
     from torch.utils import _pytree as pytree
 
     _C: Any = torch._C
@@ -21,6 +22,7 @@ try:
     _FunctionBase: Any = torch.autograd.function._SingleLevelFunction
     Unobserved: Callable[[], Any] = _C.DisableTorchFunction
     make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+    DirichletDraw: Any = _Dirichlet
     no_torch_function: Any = _C._disabled_torch_function_impl
     autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
     graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
@@ -251,13 +253,18 @@ def stored_values(matrix: torch.Tensor) -> torch.Tensor:
     return values.data
 
 
-def to_fx(function: Callable[..., Any], args: Any, fake: bool = True) -> torch.fx.GraphModule:
-    """The ATen operations that a function runs. With `fake`, no kernel runs."""
+def to_fx(
+    function: Callable[..., Any], args: Any, fake: bool = True, replaced: Any = None
+) -> torch.fx.GraphModule:
+    """The ATen operations that a function runs, or their definitions in the table `replaced`.
+
+    With `fake`, no kernel runs.
+    """
     from torch.fx.experimental.proxy_tensor import make_fx
 
     mode = "fake" if fake else "real"
     module: torch.fx.GraphModule = make_fx(
-        function, tracing_mode=mode, _allow_non_fake_inputs=True
+        function, replaced, tracing_mode=mode, _allow_non_fake_inputs=True
     )(*args)
     return module
 

@@ -48,13 +48,12 @@ def test_out_is_filled_by_blas(onednn_calls):
 
 
 @pytest.mark.usefixtures("onednn_calls")
-def test_onednn_is_only_for_large_exact_float32_products(monkeypatch):
+def test_onednn_is_only_for_large_exact_float32_products():
     assert kernels.prefers_onednn(512, 512, 512, torch.float32, CPU)
     assert not kernels.prefers_onednn(32, 32, 32, torch.float32, CPU)
     assert not kernels.prefers_onednn(512, 512, 512, torch.float64, CPU)
     assert not kernels.prefers_onednn(512, 512, 512, torch.float32, torch.device("meta"))
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.backends.mkldnn, "enabled", False)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
         assert not kernels.prefers_onednn(512, 512, 512, torch.float32, CPU)
     settings = torch.backends.mkldnn.matmul
     before, settings.fp32_precision = settings.fp32_precision, "bf16"

@@ -18,7 +18,8 @@ from jetfold._runtime import memory
 from jetfold._runtime.codegen import Code
 from jetfold._runtime.executable import Call, Loop, strides_of
 from jetfold._runtime.program import Program, assumable, planned
-from jetfold._runtime.tiling import LOOP, tiles
+from jetfold._runtime.tile_sizes import tiles
+from jetfold._runtime.tiling import LOOP
 from jetfold._tracing import sparse
 from jetfold._tracing.session import Session, unflatten
 from jetfold._tracing.tape import Job, build
@@ -92,13 +93,16 @@ def make_fx(f: Function, tracing_mode: str = "real") -> Function:
     return to_module
 
 
+def _has_tensor(tree: Any) -> bool:
+    return any(isinstance(x, Tensor) for x in _torch.tree_flatten(tree)[0])
+
+
 class _Constants:
     """Holds a module's callers to the constants that it was traced with. They may be left out."""
 
     def __init__(self, args: tuple[Any, ...]) -> None:
-        has_tensor = lambda tree: any(isinstance(x, Tensor) for x in _torch.tree_flatten(tree)[0])
         self.count = len(args)
-        self.constants = {i: arg for i, arg in enumerate(args) if not has_tensor(arg)}
+        self.constants = {i: arg for i, arg in enumerate(args) if not _has_tensor(arg)}
 
     def __call__(self, module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if len(args) == self.count - len(self.constants):
@@ -135,7 +139,7 @@ class Explanation:
 
 
 def explain(f: Function, *args: Any) -> Explanation:
-    """Print the plans considered for `f(*args)`, the program, and its copies, without running it."""
+    """Print the program of `f(*args)`, the plans considered and the copies, without running it."""
     _, job, staged, _, fell_back = _trace("explain", f, args, once=False)
     found = plan(staged, assumable(staged, job.tensors))
     program, call = planned(staged, found, job.tensors), Call(None, job.chunk)
@@ -171,7 +175,7 @@ def _listing(program: Program, job: Job, call: Call) -> tuple[list[str], list[Co
     codes = [Code(graph, strides_of(job.tensors), owned=owned, budget=config.memory_budget)]
     lines, tile_peak = [codes[0].source], 0
     for node in (node for node in codes[0].order if node.op is LOOP):
-        loop: Loop = node.params["loop"]
+        loop: Loop = node.params["body"].run
         code = Code(loop.body.graph, [codes[0].strides[arg] for arg in node.args], loop.body.extent)
         lengths = tiles(measure(loop.body.extent), loop.longest, equal=False)
         lines += [

@@ -93,7 +93,9 @@ class Code:
         final = {arg: position for position, node in enumerate(self.order) for arg in node.args}
         for node in self.outputs:
             final.pop(node, None)
-        setup, body, shown = [], [], None
+        setup: list[str] = []
+        body: list[str] = []
+        shown = None
         for position, node in enumerate(self.order):
             if node.op is LEAF:
                 continue
@@ -160,14 +162,18 @@ class Code:
             return f"{args[0]}.narrow({params['axis']}, {params['start']}, {params['count']})"
         return self._call(node, args)
 
-    def _elementwise(self, node: Node, args: list[str], position: int) -> str:
-        if (
+    def _takes_number(self, node: Node) -> bool:
+        """Elsewhere a constant tensor is better: PyTorch would wrap the number on every call."""
+        return (
             node.op in _TAKES_NUMBER
             and node.args[1].op is p.SCALAR
             and node.args[0].op is not p.SCALAR
-        ):
-            if node.op is p.POW or node.args[0].dtype.itemsize < 4 or not self.eager:
-                args[1] = self._literal(node.args[1].params["value"])
+            and (node.op is p.POW or node.args[0].dtype.itemsize < 4 or not self.eager)
+        )
+
+    def _elementwise(self, node: Node, args: list[str], position: int) -> str:
+        if self._takes_number(node):
+            args[1] = self._literal(node.args[1].params["value"])
         full = [arg for arg in node.args if arg.shape == node.shape]
         for arg in full if self.eager and node not in self._constants else ():
             root = memory.owner(arg)
@@ -199,7 +205,10 @@ class Code:
         left, right = (
             Operand(labels[i], node.args[i].shape, self.strides[node.args[i]]) for i in (0, 1)
         )
-        route = plan(left, right, labels[2], measure)
+        # Only a mapped operand that meets a shared one hands its layout on. Any other product, such
+        # as a weight's gradient, comes out in the order that was asked for.
+        as_asked = node.args[0].tagged == node.args[1].tagged
+        route = plan(left, right, labels[2], measure, follow_result=as_asked)
         first, second = (1, 0) if route.swap else (0, 1)
         operands = [
             self._folded(node, node.args[i], args[i], fold)
@@ -208,16 +217,12 @@ class Code:
         fused_bias = node.op is AFFINE and route.kernel == "mm" and not route.swap
         if route.kernel == "bmm":
             text = f"{'bmm' if self.eager else 'torch.bmm'}({', '.join(operands)})"
-        elif (
-            self._namespace["mm"]
-            and measure(route.product[0])
-            * measure(route.product[1])
-            * measure(route.first.shape[1])
-            > _SMALL
-        ):
+        elif self._namespace["mm"] and measure(p.contraction_flops(node)) > 2 * _SMALL:
             text = f"mm({', '.join(operands + args[2:] * fused_bias)})"
+        elif fused_bias:
+            text = f"torch.addmm({', '.join(args[2:] + operands)})"
         else:
-            text = f"torch.{'addmm' if fused_bias else 'mm'}({', '.join(args[2:] * fused_bias + operands)})"
+            text = f"torch.mm({', '.join(operands)})"
         if route.unfolded != route.product:
             text += f".view({self._literal(route.unfolded)})"
         if route.permutation != tuple(range(node.ndim)):
@@ -273,8 +278,9 @@ class Code:
 
     def _bind(self, value: Any, hint: str) -> str:
         """The name under which the code sees an object."""
-        if getattr(torch, getattr(value, "__name__", ""), self) is value:
-            return f"torch.{value.__name__}"
+        public = getattr(value, "__name__", "")
+        if public and getattr(torch, public, None) is value:
+            return f"torch.{public}"
         if id(value) not in self._objects:
             name = re.sub(r"\W", "_", hint) + "_"
             while name in self._namespace:

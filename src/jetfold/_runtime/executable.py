@@ -11,7 +11,7 @@ from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._config import config, physical_memory
 from jetfold._graph import NOMINAL, TAG, Graph, Node, ancestors, consumers, is_tagged
-from jetfold._runtime import memory, tiling
+from jetfold._runtime import memory, tile_sizes, tiling
 from jetfold._runtime.codegen import Code
 from jetfold._runtime.layout import Strides
 
@@ -53,9 +53,9 @@ class Loop:
         self, body: tiling.Body, budget: int, chunk: int | None, compiler: Compiler | None
     ):
         self.body, self.compiler = body, compiler
-        self.footprint = tiling.footprint(body.graph.outputs, body.extent)
+        self.footprint = tile_sizes.footprint(body.graph.outputs, body.extent)
         device = body.graph.outputs[0].device
-        self.longest = min(tiling.tile_length(self.footprint, device, budget), chunk or TAG)
+        self.longest = min(tile_sizes.longest(self.footprint, device, budget), chunk or TAG)
         self.code: Code | None = None
         self.compiled: dict[int, Callable[..., Any] | None] = {}
         users = consumers(ancestors(body.graph.outputs))
@@ -66,12 +66,12 @@ class Loop:
 
     def __call__(self, *args: Tensor) -> list[Tensor]:
         _keep_freed_memory()
-        # A shared operand with gaps, such as a column of weights, would stop every tile's vectorising.
+        # A shared operand with gaps, such as a column of weights, would stop vectorising.
         operands = [x.contiguous() if s else x for x, s in zip(args, self.streamed, strict=True)]
         count = next(
             x.shape[axis] for x, axis in zip(args, self.body.axes, strict=True) if axis is not None
         )
-        lengths = tiling.tiles(count, self.longest, equal=self.compiler is not None)
+        lengths = tile_sizes.tiles(count, self.longest, equal=self.compiler is not None)
 
         def kernel(length: int, *tile: Tensor) -> Any:
             graph, extent = self.body.graph, self.body.extent
@@ -105,18 +105,18 @@ class Executable:
         self._largest_call = -1
 
     @functools.cached_property
-    def _longest_axis(self) -> tuple[int, tuple[float, float]]:
+    def _longest_axis(self) -> tuple[int, tile_sizes.Footprint]:
         entries = {max(x.shape) for x in self.nodes if x.tagged and (x.op is p.SPLIT or not x.args)}
         extent = max(entries)
-        return extent, tiling.footprint(self.graph.outputs, extent)
+        return extent, tile_sizes.footprint(self.graph.outputs, extent)
 
     def is_tiled(self, call: Call) -> bool:
         if not self.tileable:
             return False
         extent, footprint = self._longest_axis
-        longest = tiling.tile_length(footprint, self.graph.outputs[0].device, config.memory_budget)
+        longest = tile_sizes.longest(footprint, self.graph.outputs[0].device, config.memory_budget)
         return call.weigh(extent) > min(
-            longest * 3 // 2, call.chunk or TAG, max(config.memory_budget // footprint[0], 1)
+            longest * 3 // 2, call.chunk or TAG, max(config.memory_budget // footprint.peak, 1)
         )
 
     def outer(self, call: Call) -> Graph:

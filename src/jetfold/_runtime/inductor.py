@@ -26,7 +26,7 @@ _warned: set[str] = set()
 
 @functools.cache
 def _library() -> Any:
-    """Our product kernel as an operator, so that Inductor calls it with its operands as they are."""
+    """Our product kernel as an operator, which Inductor calls with its operands as they are."""
     library = torch.library.Library("jetfold", "DEF")
     library.define(
         "mm(Tensor a, Tensor b, Tensor? bias) -> Tensor", tags=[torch.Tag.needs_exact_strides]
@@ -37,9 +37,23 @@ def _library() -> Any:
 
 
 def _mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
-    if kernels.prefers_onednn(*a.shape, b.shape[1], a.dtype, a.device):
+    if kernels.prefers_onednn(a.shape[0], a.shape[1], b.shape[1], a.dtype, a.device):
         return torch.ops.jetfold.mm.default(a, b, bias)
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+
+
+def _tanh(x: Tensor) -> Any:
+    """Within three units in the last place, and several times faster than the vector library's.
+
+    Near zero it is Lambert's continued fraction, and elsewhere (1 - e) / (1 + e), e = exp(-2|x|).
+    """
+    if x.dtype is not torch.float32 or x.device.type != "cpu":
+        return NotImplemented
+    size, z = x.abs(), x * x
+    e, small = torch.exp(size * -2), size < 0.7
+    above = torch.where(small, size * ((z + 105) * z + 945), 1 - e)
+    below = torch.where(small, (z * 15 + 420) * z + 945, 1 + e)
+    return torch.copysign(above / below, x)
 
 
 def _suits(graph: Graph) -> bool:
@@ -97,9 +111,9 @@ def compile_with_inductor(
             warnings.catch_warnings(action="ignore"),
         ):
             _library()
-            compiled = _torch.inductor_compile(
-                _torch.to_fx(lambda *xs: program(n, *xs), inputs), inputs
-            )
+            replaced = {torch.ops.aten.tanh.default: _tanh}
+            module = _torch.to_fx(lambda *xs: program(n, *xs), inputs, replaced=replaced)
+            compiled = _torch.inductor_compile(module, inputs)
     except Exception as error:
         _warn_once("failure", f"could not compile ({str(error).strip().splitlines()[0]})")
         return None

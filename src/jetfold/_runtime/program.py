@@ -114,7 +114,7 @@ class Program:
         for backward in passes:
             group = backward.pullback.group
             backward.results = [results[i] for i in group.outputs]
-            attached = _Attach.apply(backward, *[tensors[i] for i in group.inputs])
+            attached = _attach(backward, *[tensors[i] for i in group.inputs])
             for i, result in zip(group.outputs, attached, strict=True):
                 results[i] = result
         return results
@@ -353,3 +353,8 @@ class _Attach(torch.autograd.Function):
             if not state.waiting:
                 state.inputs = None
         return (None, *map(found.get, state.pullback.group.inputs))
+
+
+def _attach(backward: Backward, *inputs: Tensor) -> Sequence[Tensor]:
+    apply: Callable[..., Sequence[Tensor]] = _Attach.apply
+    return apply(backward, *inputs)

@@ -1,4 +1,4 @@
-"""Splitting a derivative from its forward pass: what must be kept, and which outputs belong together."""
+"""Splitting a derivative from its forward pass: what is kept, and which outputs go together."""
 
 from collections.abc import Collection
 from typing import NamedTuple

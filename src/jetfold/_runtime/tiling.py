@@ -21,17 +21,13 @@ from jetfold._graph import (
     Type,
     ancestors,
     consumers,
-    is_tagged,
     leaf,
     rewrite,
 )
-from jetfold._runtime import memory
-
-Kernel = Callable[..., Sequence[Tensor]]
 
 
 class Body(NamedTuple):
-    """One tile's graph. `axes` and `exits` hold the tagged axis, or `None` for shared and summed."""
+    """One tile's graph. `axes` and `exits` hold the tagged axis, or `None` if shared or summed."""
 
     graph: Graph
     extent: int
@@ -53,7 +49,7 @@ def can_tile(nodes: Nodes) -> bool:
 
 
 def cut(outputs: Nodes, make_loop: Callable[[Body], Any]) -> list[Node]:
-    """The outputs, with each loop as one node whose `loop` is `make_loop(body)`."""
+    """The outputs, with each loop as one node that runs `make_loop(body)`."""
     nodes = ancestors(outputs)
     users, returned = consumers(nodes), set(outputs)
     stage: dict[Node, int] = {}
@@ -82,10 +78,8 @@ def cut(outputs: Nodes, make_loop: Callable[[Body], Any]) -> list[Node]:
     done: dict[Node, Any] = {}
     for (_, size), leaving in sorted(loops.items()):
         body, operands = _body(leaving, size, extent, exits)
-        types = tuple(node.type for node in leaving)
-        loop = LOOP(
-            *rewrite(operands, lambda *_: None, done), loop=make_loop(body), types=_Types(types)
-        )
+        tiles = Tiles(make_loop(body), [node.type for node in leaving])
+        loop = LOOP(*rewrite(operands, lambda *_: None, done), body=tiles)
         done.update(zip(leaving, loop.unpack(), strict=True))
     return rewrite(outputs, lambda *_: None, done)
 
@@ -123,54 +117,20 @@ def _body(leaving: Nodes, size: int, extent: Any, exits: Any) -> tuple[Body, lis
     return Body(graph, size, axes, leaves), [x.args[0] if x.op is p.SPLIT else x for x in outside]
 
 
-class _Types:
-    def __init__(self, types: tuple[Type, ...]) -> None:
-        self.types = types
+class Tiles:
+    """A loop node's one parameter."""
+
+    def __init__(self, run: Any, types: list[Type]) -> None:
+        self.run, self.types = run, types
 
 
 LOOP = Primitive(
     "loop",
-    lambda *_, loop, types: list(types.types),
-    lambda *args, loop, types: loop(*args),
+    lambda *_, body: body.types,
+    lambda *args, body: body.run(*args),
     fusible=False,
     pure=False,
 )
-
-_CPU_WIDEST = 3 << 19
-"""On a CPU, a tile's widest value should stay in the second-level cache,"""
-_CPU_WORKING_SET = 72 << 20
-"""and all of its values in memory that the allocator hands out again."""
-
-
-def footprint(outputs: Nodes, extent: int) -> tuple[float, float]:
-    """The bytes for each point: of all live values at their peak, and of a typical wide one."""
-    order = memory.schedule(outputs)
-    weigh = lambda size: size / extent if is_tagged(size) else 0
-    sizes = sorted(weigh(memory.allocation(node)) for node in order)
-    half, total = sum(sizes) / 2, 0.0
-    for size in sizes:  # the median by volume, so that one odd value does not shrink every tile
-        total += size
-        if total >= half:
-            break
-    return max(memory.peak(order, outputs, weigh), 1), max(size, 1)
-
-
-def tile_length(footprint: tuple[float, float], device: torch.device, budget: int) -> int:
-    total, widest = footprint
-    if device.type != "cpu":
-        return max(int(budget / total), 1)
-    return max(int(min(_CPU_WIDEST / widest, min(budget, _CPU_WORKING_SET) / total)), 1)
-
-
-def tiles(count: int, longest: int, equal: bool) -> list[int]:
-    """Lengths that add up to `count`. With `equal`, all but a short last one are the same."""
-    number = -(-count // longest)
-    if not equal:
-        length = -(-count // number)
-    else:
-        number = next((k for k in range(number, number * 3 // 2 + 1) if count % k == 0), number)
-        length = count // number
-    return [length] * (count // length) + [count % length] * (count % length > 0)
 
 
 def run_loop(

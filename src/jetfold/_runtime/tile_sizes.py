@@ -1,0 +1,68 @@
+"""How many points a tile holds."""
+
+from typing import NamedTuple
+
+import torch
+
+from jetfold._graph import Nodes, is_tagged
+from jetfold._runtime import memory
+
+_CPU_WIDEST = 3 << 19
+"""On a CPU, a tile's typical value should stay in the second-level cache,"""
+_CPU_AMORTISED = 4
+"""unless the tile would then move less than this many bytes for each byte of shared weights."""
+_CPU_WORKING_SET = 56 << 20
+"""All of its values should fit in memory that the allocator hands out again."""
+
+
+class Footprint(NamedTuple):
+    """In bytes. The first three are for each point."""
+
+    peak: float
+    typical: float
+    moved: float
+    shared: float
+    """What every tile reads or adds to, however short it is."""
+
+
+def footprint(outputs: Nodes, extent: int) -> Footprint:
+    order = memory.schedule(outputs)
+
+    def weigh(size: int) -> float:
+        return size / extent if is_tagged(size) else 0
+
+    sizes = sorted(weigh(memory.allocation(node)) for node in order)
+    moved, total, typical = sum(sizes), 0.0, 0.0
+    for typical in sizes:  # the median by volume, so that one odd value does not shrink every tile
+        total += typical
+        if total >= moved / 2:
+            break
+    shared = sum(
+        memory.nbytes(memory.owner(x).type)
+        for node in order
+        if not node.op.view and any(arg.tagged for arg in node.args)
+        for x in (node, *node.args)
+        if not memory.owner(x).tagged and not x.tagged
+    )
+    peak = memory.peak(order, outputs, weigh)
+    return Footprint(max(peak, 1), max(typical, 1), max(moved, 1), shared)
+
+
+def longest(footprint: Footprint, device: torch.device, budget: int) -> int:
+    if device.type != "cpu":
+        return max(int(budget / footprint.peak), 1)
+    cached = _CPU_WIDEST / footprint.typical
+    amortised = _CPU_AMORTISED * footprint.shared / footprint.moved
+    fitting = min(budget, _CPU_WORKING_SET) / footprint.peak
+    return max(int(min(max(cached, amortised), fitting)), 1)
+
+
+def tiles(count: int, longest: int, equal: bool) -> list[int]:
+    """Lengths that add up to `count`. With `equal`, all but a short last one are the same."""
+    number = -(-count // longest)
+    if not equal:
+        length = -(-count // number)
+    else:
+        number = next((k for k in range(number, number * 3 // 2 + 1) if count % k == 0), number)
+        length = count // number
+    return [length] * (count // length) + [count % length] * (count % length > 0)

@@ -1,0 +1,82 @@
+"""Programs that really go through Inductor. Each costs seconds, so there are few."""
+
+import random
+import sys
+import warnings
+
+import pytest
+import torch
+from oracles import randn
+from programs import SMOOTH, Kernels, mlp, navier_stokes, random_program
+from torch import nn
+from torch.testing import assert_close
+
+from jetfold import _torch, hessian, jacrev, jit, vmap
+from jetfold._runtime import inductor
+
+
+@pytest.fixture(autouse=True)
+def nothing_runs_uncompiled(monkeypatch):
+    monkeypatch.setattr(inductor, "_warned", set())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "jetfold.jit")
+        yield
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_programs_agree_with_the_literal_transforms(seed, budget):
+    f, weights = random_program(random.Random(seed), 3, 2, SMOOTH, length=5)
+    loss = lambda F: (
+        lambda x: (
+            F.vmap(lambda y: F.hessian(f)(y)[0].trace() * F.jacrev(f)(y)[1, seed])(x)
+            .square()
+            .mean()
+        )
+    )
+    budget(20_000)  # several tiles, and one that is shorter
+    jitted = jit(loss(sys.modules["jetfold"]))
+    for _ in range(2):
+        x = randn(101, 3).requires_grad_()
+        results = [function(x) for function in (jitted, loss(torch.func))]
+        inputs = [x, *weights]
+        assert_close(
+            *((y, torch.autograd.grad(y, inputs, materialize_grads=True)) for y in results)
+        )
+
+
+def test_a_loss_gets_its_gradient_in_the_same_pass(budget):
+    net, x = mlp([2, 16, 16, 3], nn.SiLU), randn(64, 2)
+    loss = lambda x: vmap(navier_stokes(net))(x).square().mean()
+    budget(50_000)
+    result = jit(loss)(x)
+    with Kernels() as kernels:
+        found = torch.autograd.grad(3 * result, list(net.parameters()))
+    assert not {"mm", "addmm", "bmm"} & set(kernels.calls)
+    assert_close(found, torch.autograd.grad(3 * loss(x), list(net.parameters())))
+
+
+def test_tanh_is_right_to_rounding_at_every_scale():
+    x = torch.cat([torch.logspace(-30, 2, 20_001), torch.linspace(0, 10, 200_001)])
+    x = torch.cat([x, -x, torch.tensor([1e30, torch.inf, -torch.inf, torch.nan])])
+    found = jit(torch.tanh)(x)
+    assert_close(found.double(), x.double().tanh(), rtol=3 * 2.0**-23, atol=0, equal_nan=True)
+    assert found[:-1].abs().max() == 1
+    assert torch.equal(found.signbit()[:-1], x.signbit()[:-1])
+
+
+def test_it_says_on_a_terminal_that_it_is_compiling(monkeypatch, capsys):
+    monkeypatch.setattr(_torch, "inductor_compile", lambda module, inputs: module)
+    jit(lambda x: x.cos() * 7)(randn(2))
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    jit(lambda x: x.cos() * 7)(randn(3))
+    assert "compiling" in capsys.readouterr().err
+
+
+def test_without_a_compiler_it_warns_once_and_runs(monkeypatch):
+    monkeypatch.setattr(_torch, "has_cpp_compiler", lambda: False)
+    x = randn(3)
+    with pytest.warns(UserWarning, match="C\\+\\+ compiler") as caught:
+        assert_close(jit(jacrev(torch.sinh))(x), x.cosh().diag())
+        assert_close(jit(hessian(lambda x: x.sinh().sum()))(x), x.sinh().diag())
+    assert len(caught) == 1
