@@ -65,3 +65,32 @@ def test_empty(shape):
 def test_wide_points_are_at_distance_zero_from_themselves():
     x = torch.rand(30, 1).repeat(1, 2000)  # equal terms round alike, so their errors add up
     assert not jetfold.functionalize(torch.cdist)(x, x).diagonal().any()
+
+
+@pytest.mark.parametrize("mode", ["use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist"])
+@pytest.mark.parametrize("width", [2, 9])
+def test_a_function_of_squared_distances_is_smooth_where_points_meet(width, mode):
+    y = randn(3, width) / 3
+    x, scale = y[:2].clone(), 1 + randn(3).abs()
+    distances = lambda x: torch.cdist(x, y, compute_mode=mode)
+    for f in (
+        lambda x: (distances(x) ** 2).sum(),
+        lambda x: torch.exp(-0.5 * (distances(x) / scale) ** 2).sum(),
+        lambda x: (0.5 * distances(x).T * distances(x).T).sin().sum(),
+        lambda x: torch.pdist(torch.cat([x, y])).square().sum(),
+    ):
+        expected = central_hessian(f, x)
+        for second in (jetfold.hessian(f), jetfold.jacrev(jetfold.jacrev(f))):
+            assert_close(second(x), expected, rtol=1e-5, atol=1e-5)
+
+
+def test_distances_by_products():
+    f = lambda x, y: torch.cdist(x, y, compute_mode="use_mm_for_euclid_dist")
+    check_operation(f, randn(2, 3, 2) + 5, randn(4, 2) + 5)
+
+
+def test_a_far_point_does_not_spoil_the_gradient_of_near_ones():
+    x = torch.randn(30, 3)
+    x[20:] += 1e6
+    f = lambda x: torch.cdist(x, x)[:20, :20].sum()
+    assert_close(jetfold.grad(f)(x), jetfold.grad(f)(x.double()).float(), rtol=1e-4, atol=1e-4)

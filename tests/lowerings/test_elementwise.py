@@ -146,6 +146,7 @@ LIMITS = {
     "mish far right": (nnf.mish, [100, 1e4], [1, 0, 0]),
     "mish far left": (nnf.mish, [-100, -1e4], [0, 0, 0]),
     "celu far right": (nnf.celu, [100, 1e4], [1, 0, 0]),
+    "elu at its kink": (nnf.elu, [0], [1, 0]),
     "logsigmoid far left": (nnf.logsigmoid, [-100, -1e4], [1, 0, 0]),
     "log_ndtr far right": (special.log_ndtr, [40, 1e4], [0, 0, 0]),
     "square of abs": (lambda x: x.abs() ** 2 + torch.complex(x, x).abs().square(), [0], [0, 6, 0]),
@@ -184,6 +185,8 @@ def test_a_missing_derivative_raises_only_when_it_is_needed():
     assert_close(jetfold.vmap(special.zeta)(s, q), special.zeta(s, q))
     with pytest.raises(jetfold.UnsupportedError, match="zeta"):
         jetfold.grad(lambda s: special.zeta(s, q).sum())(s)
+    with pytest.raises(jetfold.UnsupportedError, match="zeta"):
+        jetfold.vmap(special.zeta)(s, q).sum().backward()
 
 
 def test_rounding_backpropagates_zeros():

@@ -111,6 +111,22 @@ def test_a_squared_norm_keeps_its_curvature_at_zero():
     assert_close(jetfold.hessian(lambda x: x.norm() ** 2)(zero), 2 * eye)
     assert_close(jetfold.hessian(lambda x: x.norm() * x.norm())(zero), 2 * eye)
     assert_close(jetfold.hessian(lambda x: x.std().square())(zero), eye - 1 / 3)
+    assert_close(jetfold.hessian(lambda x: (-((x.norm() / 2) ** 2)).exp())(zero), -eye / 2)
+    assert_close(jetfold.hessian(lambda x: 3 * x.norm() * x.norm())(zero), 6 * eye)
+    assert_close(jetfold.hessian(lambda x: (2 * x.abs()[None]).pow(2).sum())(zero), 8 * eye)
+
+
+def test_a_scaled_magnitude_is_squared_without_underflow():
+    f = lambda x: (x.abs() / 1e-30) ** 2 + (torch.complex(x, x).abs() / 1e-30) ** 2
+    assert_close(jetfold.vmap(f)(torch.tensor([1e-30])), torch.tensor([3.0]))
+
+
+def test_cosine_similarity_at_third_order():
+    similarity = torch.nn.functional.cosine_similarity
+    check_operation(lambda a, b: (similarity(a, b), similarity(a, b, 0)), randn(2, 3), randn(3))
+    at_zero = lambda a: similarity(a, torch.ones_like(a), 0)
+    zero = torch.zeros(3, dtype=torch.float64)
+    assert_close(jetfold.grad(at_zero)(zero), torch.autograd.functional.vjp(at_zero, zero)[1])
 
 
 def test_a_masked_distance_of_zero_leaves_the_hessian_finite():

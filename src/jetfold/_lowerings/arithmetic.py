@@ -9,6 +9,7 @@ from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Primitive
 from jetfold._lowerings.promotion import floating, promote, widened
 from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.squares import smooth_product
 
 aten = torch.ops.aten
 
@@ -53,17 +54,11 @@ for _op in (p.EXP, p.LOG, p.SQRT, p.RSQRT):
     lowering(getattr(aten, _op.name))(unary(_op))
 
 
-SQUARES: dict[Primitive, Callable[[Node], Node]] = {p.ABS: lambda x: x * x}
-"""For a primitive with a kink at 0, its square in terms of its argument.
-
-The square of a norm is smooth, but the chain rule through the kink would lose its curvature.
-"""
-
-
 @lowering(aten.mul, numbers=(0, 1))
 def _mul(x: p.Operand, y: p.Operand) -> Node:
     a, b = promote(x, y)
-    return SQUARES[a.op](*a.args) if a is b and a.op in SQUARES else a * b
+    smooth = smooth_product(a, b)
+    return a * b if smooth is None else smooth
 
 
 @lowering(aten.square)
@@ -74,8 +69,9 @@ def _square(x: Node) -> Node:
 @lowering(aten.pow, numbers=(0, 1))
 def _pow(x: p.Operand, exponent: p.Operand) -> Node:
     base, power = promote(x, exponent)
-    if base.op in SQUARES and isinstance(exponent, int | float) and exponent > 0 == exponent % 2:
-        return SQUARES[base.op](*base.args) ** (exponent // 2)
+    even = isinstance(exponent, int | float) and exponent > 0 == exponent % 2
+    if even and (square := smooth_product(base, base)) is not None:
+        return square ** (power * 0.5)
     return p.POW(base, power)
 
 

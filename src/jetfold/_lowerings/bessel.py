@@ -13,8 +13,9 @@ from jetfold import _primitives as p
 from jetfold._graph import Node, Primitive
 from jetfold._lowerings.arithmetic import unary
 from jetfold._lowerings.promotion import floating, promote, widened
+from jetfold._lowerings.refusals import no_derivative
 from jetfold._lowerings.registry import lowering
-from jetfold._lowerings.special import SINC, function, no_derivative, piecewise, polynomial
+from jetfold._lowerings.special import SINC, function, piecewise, polynomial
 
 aten = torch.ops.aten
 
@@ -59,7 +60,8 @@ K1: Primitive = function("special_modified_bessel_k1", lambda x, y: -K0(x) - y /
 K0E: Primitive = function("special_scaled_modified_bessel_k0", lambda x, y: y - K1E(x))
 K1E: Primitive = function("special_scaled_modified_bessel_k1", lambda x, y: y - K0E(x) - y / x)
 lowering(aten.special_spherical_bessel_j0)(lambda x: SINC(floating(x) / math.pi))
-function("special_airy_ai", no_derivative("airy_ai"))
+AIRY = p.pointwise("airy_ai", torch.special.airy_ai, no_derivative("airy_ai"))
+lowering(aten.special_airy_ai)(unary(AIRY))
 
 Step = Callable[[int, Node, Node, Node], Node]
 """`(k, x, Pₖ, Pₖ₋₁)` gives Pₖ₊₁."""

@@ -9,9 +9,9 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._graph import ALL, Node, Primitive, Tangents, Type
 from jetfold._lowerings.activations import COS, SIN
-from jetfold._lowerings.arithmetic import SQUARES
 from jetfold._lowerings.promotion import floating
 from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.squares import KINKS, Kink, whole
 
 aten = torch.ops.aten
 
@@ -107,7 +107,7 @@ def squared_modulus(x: Node) -> Node:
     return real(x) * real(x) + imag(x) * imag(x) if x.dtype.is_complex else x * x
 
 
-SQUARES[MODULUS] = squared_modulus
+KINKS[MODULUS] = Kink(lambda node: whole(squared_modulus(node.args[0])), scalable=False)
 
 
 @lowering(aten.sgn, aten.sign)
@@ -148,6 +148,6 @@ AS_COMPLEX: Primitive = Primitive(
 )
 """Each is one primitive, and the other's inverse, so that the tracer can write through them."""
 
-lowering(aten.view_as_real)(AS_REAL)
-lowering(aten.view_as_complex)(AS_COMPLEX)
+lowering(aten.view_as_real, aten.view_as_real_copy)(AS_REAL)
+lowering(aten.view_as_complex, aten.view_as_complex_copy)(AS_COMPLEX)
 lowering(aten.complex)(make_complex)

@@ -56,15 +56,15 @@ def _arguments(scores: Tensor, labels: Tensor, frames: Tensor, lengths: Tensor) 
     return [
         scores.reshape(count, *scores.shape[-2:]).transpose(0, 1),
         labels.reshape(count, labels.shape[-1]),
-        frames.reshape(-1).tolist(),
-        lengths.reshape(-1).tolist(),
+        frames.reshape(-1),
+        lengths.reshape(-1),
     ]
 
 
 def _loss_kernel(scores: Tensor, *rest: Tensor, blank: int) -> Tensor:
     if scores.is_meta or not scores.numel():
         return scores.new_zeros(scores.shape[:-2])
-    losses: Tensor = aten._ctc_loss.default(*_arguments(scores, *rest), blank)[0]
+    losses: Tensor = aten._ctc_loss.Tensor(*_arguments(scores, *rest), blank)[0]
     return losses.reshape(scores.shape[:-2])
 
 
@@ -78,8 +78,8 @@ def _gradient_kernel(scores: Tensor, *rest: Tensor, blank: int, forgiving: bool)
     absent = scores == -math.inf
     logs = scores.log_softmax(-1).masked_fill_(absent, -math.inf)
     arguments = _arguments(logs, *rest)
-    losses, alpha = aten._ctc_loss.default(*arguments, blank)
-    biased = aten._ctc_loss_backward.default(
+    losses, alpha = aten._ctc_loss.Tensor(*arguments, blank)
+    biased = aten._ctc_loss_backward.Tensor(
         torch.ones_like(losses), *arguments, losses, alpha, blank, False
     )
     unused = torch.arange(scores.shape[-2], device=scores.device) >= rest[1].unsqueeze(-1)

@@ -1,5 +1,6 @@
 """Distances between all pairs of points. A zero distance has zero derivatives, as in PyTorch."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,12 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Primitive, Tangents
+from jetfold._lowerings.extrema import amax, amin
 from jetfold._lowerings.factories import FACTORY
 from jetfold._lowerings.promotion import widened
+from jetfold._lowerings.reductions import LENGTH
 from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.squares import KINKS, Kink, whole
 from jetfold._transforms.fused import fused, vjp_of
 
 aten = torch.ops.aten
@@ -45,7 +49,7 @@ LARGEST_MAGNITUDE = Primitive(
 def _root(total: Node, power: float) -> Node:
     zero = total <= 0
     safe = p.where(zero, 1, total)
-    return p.where(zero, 0, p.SQRT(safe) if power == 2 else safe ** (1 / power))
+    return p.where(zero, 0, safe ** (1 / power))
 
 
 def _length(x: Node, power: float) -> Node:
@@ -57,7 +61,7 @@ def _length(x: Node, power: float) -> Node:
     if power == math.inf:
         return LARGEST_MAGNITUDE(x, axis=0)
     if power == 2:
-        return _root(p.sum_(x**2, 0), power)
+        return LENGTH(p.sum_(x**2, 0))
     # Below 1, the slope is infinite at any zero coordinate, and PyTorch takes it as zero.
     flat = p.eq(x if power < 1 else p.sum_(p.ABS(x), 0), 0)
     return _root(p.sum_(p.where(flat, 0, p.ABS(p.where(flat, 1, x)) ** power), 0), power)
@@ -68,14 +72,61 @@ def _by_differences(x: Node, y: Node, power: float) -> Node:
     return _length(p.unsqueeze(x, -1) - p.unsqueeze(y, -2), power)
 
 
-def _by_products(x: Node, y: Node) -> Node:
-    """|x|² + |y|² - 2 x·y as one product in double precision, which absorbs the cancellation."""
-    a, b = p.convert(x, torch.float64), p.convert(y, torch.float64)
+def _squares_kernel(x: Tensor, y: Tensor, exact: bool) -> Tensor:
+    """|x|² + |y|² - 2 x·y as one product. Double precision absorbs the cancellation."""
+    if exact:
+        distances: Tensor = aten._cdist_forward.default(x, y, 2, _NEVER_PRODUCTS)
+        return distances.square()
+    a, b = (v.double() for v in (x, y))
     # The squares shrink by a bound on the rounding error, so equal points are at distance zero.
-    aa, bb = (p.sum_(v**2, -1, keep=True) * (1 - (a.shape[-1] + 16) * 2.0**-53) for v in (a, b))
-    left = p.concat([a * -2, aa, p.full(1, aa.type)], -1)
-    right = p.concat([b, p.full(1, bb.type), bb], -1)
-    return _root(p.like(p.matmul(left, p.swap(right)), x), 2)
+    shrink = 1 - (a.shape[-1] + 16) * 2.0**-53
+    aa, bb = (v.square().sum(-1, keepdim=True) * shrink for v in (a, b))
+    left = torch.cat([a * -2, aa, torch.ones_like(aa)], -1)
+    right = torch.cat([b, torch.ones_like(bb), bb], -1)
+    return (left @ right.mT).to(x.dtype).clamp_min_(0)
+
+
+def _centred(x: Node, y: Node) -> tuple[Node, Node]:
+    """From the point of their bounding box that is nearest the origin, so no coordinate grows."""
+    points = p.STOP(p.concat([x, y], -2))
+    low, high = amin(points, -2, keep=True), amax(points, -2, keep=True)
+    centre = p.where(low > 0, low, p.where(high < 0, high, 0))
+    return x - centre, y - centre
+
+
+def _squares_jvp(node: Node, tangents: Tangents) -> Node:
+    """2 (x - y)·(dx - dy), multiplied out into one product."""
+    left, right = [], []
+    for i, (own, other) in enumerate(itertools.permutations(_centred(*node.args))):
+        if (t := tangents[i]) is not None:
+            moving = [t * -2, p.sum_(own * t, -1, keep=True) * 2]
+            fixed = [other, p.full(1, other.type.with_shape((*other.shape[:-1], 1)))]
+            left += fixed if i else moving
+            right += moving if i else fixed
+    return p.matmul(p.concat(left, -1), p.swap(p.concat(right, -1)))
+
+
+def _squares_pullback(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
+    x, y = _centred(*node.args)
+    return [
+        (own * p.sum_(weights, -1, keep=True) - p.matmul(weights, other)) * 2 if want else None
+        for want, own, other, weights in zip(
+            wanted, (x, y), (y, x), (cotangent, p.swap(cotangent)), strict=True
+        )
+    ]
+
+
+SQUARED_DISTANCES = Primitive(
+    "squared_distances",
+    lambda x, y, exact: x.type.with_shape((*x.shape[:-1], y.shape[-2])),
+    _squares_kernel,
+    jvp=_squares_jvp,
+    pullback=_squares_pullback,
+    batch=p.batch_leading(),
+    flops=lambda node: 3 * node.size * node.args[0].shape[-1],
+    singular=False,
+)
+"""Euclidean, between points with equal leading axes. Its derivatives are matrix products."""
 
 
 def _pulled_definition(cotangent: Node, x: Node, y: Node, distances: Node, power: float) -> Node:
@@ -115,19 +166,26 @@ DISTANCES = fused(
     flops=lambda node: 3 * node.size * node.args[0].shape[-1],
 )
 """On kernels that never hold the differences of all pairs."""
+KINKS[DISTANCES] = Kink(
+    lambda node: (
+        whole(SQUARED_DISTANCES(*node.args, exact=True)) if node.params["power"] == 2 else None
+    )
+)
 
 
 @lowering(aten.cdist, aten._cdist_forward)
 def _cdist(x: Node, y: Node, power: float, mode: int | None) -> Node:
     x, y = widened(x), widened(y)
-    if x.shape[-1] <= _FEW_COORDINATES or not x.size * y.size or power == 0:
-        return _by_differences(x, y, power)
     many = mode != _NEVER_PRODUCTS and max(x.shape[-2], y.shape[-2]) > _MANY_POINTS
-    can_widen = x.dtype is torch.float32 and x.device.type in ("cpu", "cuda")
-    if power == 2 and can_widen and (many or mode == _ALWAYS_PRODUCTS):
-        return _by_products(x, y)
+    has_doubles = x.device.type in ("cpu", "cuda")
+    by_products = power == 2 and has_doubles and (many or mode == _ALWAYS_PRODUCTS)
+    if not x.size * y.size or power == 0 or (x.shape[-1] <= _FEW_COORDINATES and not by_products):
+        return _by_differences(x, y, power)
     batch = p.broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    return DISTANCES(*(p.broadcast(v, batch + v.shape[-2:]) for v in (x, y)), power=power)
+    x, y = (p.broadcast(v, batch + v.shape[-2:]) for v in (x, y))
+    if by_products:
+        return LENGTH(SQUARED_DISTANCES(x, y, exact=False))
+    return DISTANCES(x, y, power=power)
 
 
 @lowering(aten._euclidean_dist)

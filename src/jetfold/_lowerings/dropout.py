@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jetfold import _primitives as p
 from jetfold import _torch
+from jetfold._graph import Node
+from jetfold._lowerings.cumulative import CUMSUM
 from jetfold._lowerings.registry import decomposition
 
 aten = torch.ops.aten
@@ -33,6 +36,13 @@ def _native_dropout(x: Tensor, rate: float, train: bool | None) -> Any:
     if train is not False:
         return NotImplemented
     return x.clone(), torch.ones_like(x, dtype=torch.bool)
+
+
+def dealt(stream: Node, x: Node) -> Node:
+    """The slopes of `rrelu`: each entry that is not positive takes the stream's next number."""
+    takes = p.convert(p.reshape(x <= 0, stream.shape), torch.int64)
+    before = p.concat([p.zeros(takes.type.with_shape((1,))), CUMSUM(takes, axis=0)])
+    return p.like(p.reshape(p.take(stream, p.narrow(before, 0, 0, x.size)), x.shape), x)
 
 
 @decomposition(aten.rrelu_with_noise.default)

@@ -88,7 +88,7 @@ def _bags(
     return p.where(filled, p.gather(rows, first, 0), 0), sizes, p.take(index, first)
 
 
-@decomposition(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
+@decomposition(aten._embedding_bag, aten._embedding_bag_forward_only)
 def _embedding_bag(
     table: Tensor,
     index: Tensor,
@@ -98,7 +98,7 @@ def _embedding_bag(
     sparse: bool,
     weights: Tensor | None,
     has_end: bool,
-    padding: int | None = None,
+    padding: int,
 ) -> tuple[Tensor, ...]:
     if index.ndim != 1 or offsets.ndim != 1 or table.ndim != 2 or len(offsets) < has_end:
         raise RuntimeError("embedding_bag needs a 2D table, a 1D input and an offset for each bag")
@@ -118,11 +118,22 @@ def _embedding_bag(
     require(ordered & (offsets[-1:] <= len(index)).all(), RuntimeError(message))
     entries = torch.arange(len(index), device=index.device)
     owner = (torch.searchsorted(offsets, entries, right=True) - 1).clamp(min=0)
-    padding = -1 if padding is None else padding
     bags, sizes, rows = emit(
         _bags, table, index, owner, weights, count, mode, padding, by_frequency
     )
     return bags, owner, sizes, rows
+
+
+@decomposition(aten.embedding_bag)
+def _public_embedding_bag(table: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """Here a negative padding index counts from the end. In the private forms it means none."""
+    index, offsets, by_frequency, mode, sparse, weights, has_end, padding = (*args, None)[:8]
+    if padding is not None and not -len(table) <= padding < len(table):
+        raise RuntimeError(f"padding_idx must be within the number of embeddings, not {padding}")
+    padding = -1 if padding is None else padding % len(table)
+    return _embedding_bag(
+        table, index, offsets, by_frequency, mode, sparse, weights, has_end, padding
+    )
 
 
 @decomposition(aten.one_hot)

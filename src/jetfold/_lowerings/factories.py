@@ -98,6 +98,11 @@ for _op in (
     aten.blackman_window.periodic,
     aten.hamming_window.default,
     aten.hamming_window.periodic,
+    aten.hamming_window.periodic_alpha,
+    aten.hamming_window.periodic_alpha_beta,
+    aten.kaiser_window.default,
+    aten.kaiser_window.periodic,
+    aten.kaiser_window.beta,
     aten.hann_window.default,
     aten.hann_window.periodic,
 ):

@@ -1,7 +1,6 @@
-"""The incomplete gamma function P(α, x), and the derivatives of gamma and Dirichlet draws."""
+"""The incomplete gamma function P(α, x), and the derivatives of gamma draws."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -10,16 +9,22 @@ from jetfold._graph import Node, Primitive
 from jetfold._lowerings.arithmetic import binary
 from jetfold._lowerings.extrema import clamp
 from jetfold._lowerings.registry import lowering
-from jetfold._lowerings.special import DIGAMMA, EXPM1, LGAMMA, XLOGY, no_derivative
+from jetfold._lowerings.special import DIGAMMA, EXPM1, LGAMMA, XLOGY
 from jetfold._transforms.fused import fused
 
 aten = torch.ops.aten
-
-# The trapezoidal rule for an integral over u > 0, after the substitution u = exp(τ - exp(-τ)).
 _SPACING = 1 / 10
-_GRID = [k * _SPACING for k in range(-35, 45)]
-_ABSCISSAE = [math.exp(t - math.exp(-t)) for t in _GRID]
-_WEIGHTS = [_SPACING * u * (1 + math.exp(-t)) for t, u in zip(_GRID, _ABSCISSAE, strict=True)]
+
+
+def half_line(like: Node, reach: float) -> tuple[Node, Node]:
+    """The abscissae and weights for an integral over 0 < u < reach, whose integrand decays.
+
+    This is the trapezoidal rule after the substitution u = exp(τ - exp(-τ)).
+    """
+    grid = [k * _SPACING for k in range(-35, math.ceil(math.log(reach) / _SPACING))]
+    points = [math.exp(t - math.exp(-t)) for t in grid]
+    weights = [_SPACING * u * (1 + math.exp(-t)) for t, u in zip(grid, points, strict=True)]
+    return p.table(points, like.dtype, like.device), p.table(weights, like.dtype, like.device)
 
 
 def quantile_slope(concentration: Node, sample: Node) -> Node:
@@ -35,9 +40,10 @@ def quantile_slope(concentration: Node, sample: Node) -> Node:
     score = p.LOG(x) - DIGAMMA(raised)
     width = p.STOP(1 / (p.ABS(raised - x) + p.SQRT(x)))
     width = p.where(x < raised, -width, width)
-    s = clamp(width * p.table(_ABSCISSAE, x.dtype, x.device), high=30)
+    points, weights = half_line(x, 90)
+    s = clamp(width * points, high=30)
     integrand = (score + s) * p.EXP(raised * s - x * EXPM1(s))
-    total = p.sum_(integrand * p.table(_WEIGHTS, x.dtype, x.device), -1, keep=True)
+    total = p.sum_(integrand * weights, -1, keep=True)
     return p.like(p.squeeze((total * (x * width) - score) * (x / a), -1), sample)
 
 
@@ -77,27 +83,12 @@ lowering(aten._standard_gamma_grad)(GAMMA_SLOPE)
 GAMMA_SAMPLE: Primitive = Primitive(
     "gamma_sample",
     lambda sample, concentration: sample.type,
-    lambda sample, concentration: sample,
+    lambda sample, concentration: sample.clone(),
     jvp=lambda node, t: None if t[1] is None else t[1] * GAMMA_SLOPE(node.args[1], node),
     batch=p.batch_leading(),
-    view=True,
 )
 """A gamma draw depends on its concentration, by implicit reparameterisation."""
 
 
 def reparameterised(sample: Node, concentration: Node) -> Node:
     return GAMMA_SAMPLE(sample, concentration)
-
-
-def _dirichlet_kernel(*args: torch.Tensor) -> Any:
-    return aten._dirichlet_grad(*args)
-
-
-DIRICHLET_SLOPE = Primitive(
-    "dirichlet_slope",
-    lambda sample, concentration, total: sample.type,
-    _dirichlet_kernel,
-    jvp=no_derivative("the slope of a Dirichlet or beta draw"),
-    batch=p.batch_leading(),
-)
-lowering(aten._dirichlet_grad)(DIRICHLET_SLOPE)

@@ -6,8 +6,7 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Primitive
-from jetfold._lowerings.activations import SIGMOID, SOFTPLUS, TANH, with_out
-from jetfold._lowerings.extrema import clamp
+from jetfold._lowerings.activations import RELU, SIGMOID, SOFTPLUS, TANH, with_out
 from jetfold._lowerings.registry import lowering
 from jetfold._lowerings.special import LOGSIGMOID
 
@@ -75,8 +74,8 @@ for _op in (HARDSIGMOID, HARDSWISH, MISH):
 
 
 def _elu_slope(x: Node, y: Node, alpha: Number, scale: Number, input_scale: Number) -> Node:
-    # The clamp keeps the branch that is not taken from overflowing.
-    curved = p.EXP(clamp(x, high=0) * input_scale) * (alpha * scale * input_scale)
+    # The branch that is not taken must not overflow. At 0 the curvature is 0, as in PyTorch.
+    curved = p.EXP(RELU(-x) * -input_scale) * (alpha * scale * input_scale)
     return p.where(x > 0, scale, curved)
 
 

@@ -7,11 +7,11 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Primitive, Shape
-from jetfold._lowerings.arithmetic import SQUARES
 from jetfold._lowerings.complex import absolute, squared_modulus
-from jetfold._lowerings.extrema import Axes, amax, amin
+from jetfold._lowerings.extrema import Axes, amax, amin, clamp
 from jetfold._lowerings.promotion import promote, widened
 from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.squares import KINKS, Kink, whole
 
 aten = torch.ops.aten
 
@@ -39,16 +39,15 @@ def _mean(x: Node, dim: Shape | None = None, keepdim: bool = False, *, dtype: An
 
 
 def _inverse_kernel(x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-    zero = x == 0
-    return torch.reciprocal(x, out=out).masked_fill_(zero, 0)
+    return torch.reciprocal(x, out=out).nan_to_num_(math.nan, 0, 0)
 
 
 INVERSE: Primitive = p.smooth("inverse", _inverse_kernel, lambda x, y: -(y * y))
-"""1 / x, and 0 at 0."""
+"""1 / x for a length x, and 0 at 0."""
 
 LENGTH = p.smooth("length", torch.sqrt, lambda x, y: INVERSE(y) * 0.5)
 """The root of a sum of squares. At 0 its derivatives are 0, the least subgradient of a norm."""
-SQUARES[LENGTH] = lambda x: x
+KINKS[LENGTH] = Kink(lambda node: whole(node.args[0]))
 
 
 @lowering(aten.var_mean.correction)
@@ -117,6 +116,22 @@ def _norm(
 def _dist(x: Node, y: Node, order: float) -> Node:
     x, y = promote(x, y)
     return vector_norm(x - y, order)
+
+
+@lowering(aten.cosine_similarity)
+def _cosine_similarity(x: Node, y: Node, dim: int, eps: float) -> Node:
+    """PyTorch's own clamps the norms under `no_grad`, which spoils mixed higher derivatives."""
+    x, y = map(widened, promote(x, y))
+    shape = p.broadcast_shapes(x.shape, y.shape)
+    axis = dim % len(shape) if shape else None
+
+    def unit(v: Node) -> Node:
+        if axis is not None:
+            v = p.align(v, len(shape))
+            v = p.broadcast(v, p.resized(v.shape, axis, shape[axis]))
+        return v / clamp(vector_norm(v, 2, axis, keep=True), low=eps)
+
+    return p.sum_(unit(x) * unit(y), axis)
 
 
 @lowering(aten.renorm)

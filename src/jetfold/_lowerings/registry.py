@@ -64,7 +64,7 @@ def decomposition(*targets: Target) -> Callable[[Function], Function]:
 
 
 def replacement(target: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Register a function on tensors in place of one of PyTorch's Python functions.
+    """Register a function on tensors in place of a Python or autograd function of PyTorch's.
 
     Use one only where that function reads a value, or picks a path that cannot be transformed.
     """

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._errors import unsupported
 from jetfold._graph import Node, Primitive
 from jetfold._lowerings.activations import COS, SIGMOID, with_out
 from jetfold._lowerings.arithmetic import binary, unary
 from jetfold._lowerings.complex import absolute
 from jetfold._lowerings.promotion import floating, widened
+from jetfold._lowerings.refusals import no_derivative
 from jetfold._lowerings.registry import lowering
 
 aten = torch.ops.aten
@@ -225,13 +225,6 @@ def _mvlgamma(x: Node, order: int) -> Node:
     x = widened(floating(x))
     terms = [LGAMMA(x - k / 2) for k in range(order)]
     return sum(terms[1:], terms[0]) + order * (order - 1) / 4 * math.log(math.pi)
-
-
-def no_derivative(what: str) -> Callable[..., Node]:
-    def refuse(*_: Any, **__: Any) -> Node:
-        raise unsupported(f"the derivative of {what}", "Detach that argument.")
-
-    return refuse
 
 
 ZETA: Primitive = _pair(

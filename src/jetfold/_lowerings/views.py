@@ -263,3 +263,9 @@ def _fill_diagonal(x: Tensor, value: Any, wrap: bool) -> Tensor:
             entries = entries.diagonal()
         entries.fill_(value)
     return x
+
+
+@decomposition(aten.detach_.default)
+def _detach_in_place(x: Tensor) -> Any:
+    """`torch.tensor` ends with this on the meta device, for a tensor that has no history."""
+    return NotImplemented if x.requires_grad or _torch.state.trace.varies(x) else x

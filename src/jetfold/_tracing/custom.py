@@ -17,6 +17,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from jetfold import _torch
 from jetfold._errors import unsupported, user_line
 from jetfold._graph import Node, Type
+from jetfold._lowerings.registry import REPLACEMENTS
 from jetfold._primitives import VARIABLE
 from jetfold._tracing import tape
 from jetfold._tracing.draws import from_physical, physical
@@ -224,6 +225,8 @@ def _is_dense(x: Any) -> bool:
 def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
     if cls is CheckpointFunction:  # it only saves memory, which is the scheduler's job
         return args[0](*args[2:])
+    if cls in REPLACEMENTS:
+        return REPLACEMENTS[cls](*args, **kwargs)
     if any(is_sparse(arg) and trace.varies(split(arg)[1]) for arg in args):
         what = f"a derivative by a sparse argument of {cls.__name__}"
         raise unsupported(what, "Pass its values, and build the sparse tensor in forward.")

@@ -16,6 +16,7 @@ from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._errors import user_line
 from jetfold._graph import Node, Primitive, Type
+from jetfold._lowerings.dropout import dealt
 from jetfold._lowerings.gamma import reparameterised
 from jetfold._tracing.mutation import assign
 from jetfold._tracing.placeholder import placeholder
@@ -129,8 +130,10 @@ def _rrelu(
 ) -> Any:
     """PyTorch draws a slope only for each entry that is not positive, which takes their values."""
     if trace.maps or trace.once:
-        blank = trace.apply(aten.empty_like.default, (x,), {})
-        slopes = draw(trace, aten.uniform_.default, (blank, lower, upper), {"generator": generator})
+        dtype = torch.float64 if x.device.type == "cpu" else x.dtype
+        blank = trace.apply(aten.new_empty.default, (x, [x.numel()]), {"dtype": dtype})
+        stream = draw(trace, aten.uniform_.default, (blank, lower, upper), {"generator": generator})
+        slopes = trace.apply(dealt, (stream, x), {})
     else:
         value = trace.value(x)
         with _torch.Suspended():

@@ -1,0 +1,71 @@
+"""Squares of norms. Such a square is smooth, but the chain rule passes through the norm's kink.
+
+At 0 a norm's derivatives are taken as 0, which would lose the square's curvature. So a square is
+built from what lies under the root, also where the norm was scaled or rearranged in between.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jetfold import _primitives as p
+from jetfold._graph import Node, Primitive
+
+Factors = tuple[Node, Node]
+Rescale = Callable[[Node], Node]
+
+
+class Kink(NamedTuple):
+    factors: Callable[[Node], Factors | None]
+    """Two smooth nodes whose product is a node's square."""
+    scalable: bool = True
+    """The factors overflow and underflow no sooner than the node, so a scale may follow them."""
+
+
+KINKS = {p.ABS: Kink(lambda node: (node.args[0], node.args[0]))}
+
+_MOVES: set[Primitive] = {p.RESHAPE, p.PERMUTE, p.BROADCAST, p.SLICE, p.DIAGONAL, p.TAKE, p.GATHER}
+"""They only pick entries of their first argument, so they commute with a product."""
+_DEPTH = 4
+"""How many moves, and how many scalings, may lie between a norm and its square."""
+
+
+def whole(square: Node) -> Factors:
+    return square, p.full(1, square.type)
+
+
+def _factors(x: Node, scaled: bool, depth: int = _DEPTH) -> Factors | None:
+    if x.op in KINKS:
+        return KINKS[x.op].factors(x) if KINKS[x.op].scalable or not scaled else None
+    rounds = x.op is p.CONVERT and x.args[0].dtype.is_floating_point and not scaled
+    if not depth or not (x.op in _MOVES or rounds):
+        return None
+    if (inner := _factors(x.args[0], scaled, depth - 1)) is None:
+        return None
+    first, second = (
+        p.full(1, x.type) if p.value_of(f) == 1 else x.op(f, *x.args[1:], **x.params) for f in inner
+    )
+    return first, second
+
+
+def _scalings(x: Node, depth: int = _DEPTH) -> list[tuple[Node, Rescale]]:
+    """The factors of `x`, itself first, each with a function that applies the other factors."""
+    found: list[tuple[Node, Rescale]] = [(x, lambda y: y)]
+
+    def outer(inner: Rescale, i: int) -> Rescale:
+        return lambda y: x.op(*x.args[:i], inner(y), *x.args[i + 1 :])
+
+    if depth and x.op in (p.MUL, p.DIV, p.NEG):
+        for i in (0, 1) if x.op is p.MUL else (0,):
+            found += [(node, outer(inner, i)) for node, inner in _scalings(x.args[i], depth - 1)]
+    return found
+
+
+def smooth_product(a: Node, b: Node) -> Node | None:
+    """a · b without a kink, if one norm is a factor of both."""
+    if not a.dtype.is_floating_point:
+        return None
+    in_b = dict(reversed(_scalings(b)))
+    for norm, rescale in _scalings(a):
+        if norm in in_b and (factors := _factors(norm, not (a is b is norm))) is not None:
+            return rescale(factors[0]) * in_b[norm](factors[1])
+    return None
