@@ -8,5 +8,5 @@ import pkgutil
 @functools.cache
 def load() -> None:
     """Register every family. The first trace does this, so that `import jetfold` stays quick."""
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(module.name)

@@ -1,7 +1,7 @@
 """The derivatives of Dirichlet and beta draws, by implicit reparameterisation.
 
-Each entry of a Dirichlet draw is a beta variable. It moves so as to keep its quantile, and the other
-entries make room for it in proportion.
+Each entry of a Dirichlet draw is a beta variable. It moves so as to keep its quantile, and the
+other entries make room for it in proportion.
 """
 
 from typing import Any

@@ -1,8 +1,8 @@
 """The argument checks of `torch.distributions` that branch in Python.
 
 Most of its checks go through one operation, which the tracer turns into an assertion. A few say
-`if not valid.all()` instead. Where `vmap` or `jit` leaves that without a value, the branch for valid
-arguments is taken, and an assertion makes sure of it on every call.
+`if not valid.all()` instead. Where `vmap` or `jit` leaves that without a value, the branch for
+valid arguments is taken, and an assertion makes sure of it on every call.
 """
 
 import inspect

@@ -125,15 +125,13 @@ def _embedding_bag(
 
 
 @decomposition(aten.embedding_bag)
-def _public_embedding_bag(table: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def _public_embedding_bag(table: Tensor, *args: Any) -> Any:
     """Here a negative padding index counts from the end. In the private forms it means none."""
-    index, offsets, by_frequency, mode, sparse, weights, has_end, padding = (*args, None)[:8]
+    padding = args[7] if len(args) > 7 else None  # one overload lacks it
     if padding is not None and not -len(table) <= padding < len(table):
         raise RuntimeError(f"padding_idx must be within the number of embeddings, not {padding}")
-    padding = -1 if padding is None else padding % len(table)
-    return _embedding_bag(
-        table, index, offsets, by_frequency, mode, sparse, weights, has_end, padding
-    )
+    row = -1 if padding is None else padding % len(table)
+    return aten._embedding_bag.default(table, *args[:7], row)
 
 
 @decomposition(aten.one_hot)

@@ -8,9 +8,9 @@ import torch
 from jetfold import _primitives as p
 from jetfold._graph import Node, Primitive, Shape, Type
 from jetfold._lowerings.arithmetic import LERP
+from jetfold._lowerings.conversions import resolved
 from jetfold._lowerings.promotion import result_dtype, widened
 from jetfold._lowerings.registry import lowering
-from jetfold._lowerings.views import resolved
 
 aten = torch.ops.aten
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._errors import user_line
 from jetfold._graph import ALL, Node, Primitive, Shape, Tangents, Type
+from jetfold._lowerings.conversions import resolved
 from jetfold._lowerings.factories import FACTORY
 from jetfold._lowerings.registry import decomposition, emit, lowering, require
-from jetfold._lowerings.views import resolved
 
 aten = torch.ops.aten
 _UNSCALED, _BY_ROOT, _BY_SIZE = range(3)

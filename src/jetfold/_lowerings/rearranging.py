@@ -1,5 +1,6 @@
-"""Triangles, blocks, patches and shuffles: operations that only move entries, or drop them."""
+"""Joins, triangles, patches and shuffles: operations that only move entries, or drop them."""
 
+import itertools
 import math
 
 import torch
@@ -9,7 +10,7 @@ from jetfold._graph import ALL, Node, Primitive, Shape
 from jetfold._lowerings.padding import pad
 from jetfold._lowerings.promotion import promote
 from jetfold._lowerings.registry import lowering
-from jetfold._lowerings.views import unfold
+from jetfold._lowerings.windows import unfold
 from jetfold._transforms.fused import vjp_of
 
 aten = torch.ops.aten
@@ -25,6 +26,24 @@ TRIANGLE: Primitive = Primitive(
 )
 lowering(aten.tril)(lambda x, offset: TRIANGLE(x, upper=False, offset=offset))
 lowering(aten.triu)(lambda x, offset: TRIANGLE(x, upper=True, offset=offset))
+
+
+@lowering(aten.cat.default)
+def _cat(parts: tuple[Node, ...], dim: int) -> Node:
+    promoted = promote(*parts)
+    return p.concat([part for part in promoted if part.shape != (0,)] or promoted[:1], dim)
+
+
+@lowering(aten.stack.default)
+def _stack(parts: tuple[Node, ...], dim: int) -> Node:
+    return _cat(tuple(p.unsqueeze(part, dim) for part in parts), dim)
+
+
+@lowering(aten.repeat)
+def _repeat(x: Node, repeats: Shape) -> Node:
+    pairs = list(zip(repeats, p.align(x, len(repeats)).shape, strict=True))
+    spaced = p.reshape(x, [n for _, size in pairs for n in (1, size)])
+    return p.reshape(p.broadcast(spaced, itertools.chain(*pairs)), [a * b for a, b in pairs])
 
 
 @lowering(aten.block_diag)

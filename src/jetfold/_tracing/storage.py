@@ -14,7 +14,7 @@ from jetfold import _torch
 from jetfold._errors import unsupported
 from jetfold._graph import Shape
 from jetfold._lowerings.registry import decomposition
-from jetfold._lowerings.views import overwrite
+from jetfold._lowerings.view_copies import overwrite
 from jetfold._tracing.mutation import rebind
 from jetfold._tracing.placeholder import placeholder
 from jetfold._tracing.tape import Input, Mark, Meta, dense

@@ -11,7 +11,8 @@ import torch
 from jetfold import _primitives as p
 from jetfold._errors import unsupported
 from jetfold._graph import Node, leaf, substitute
-from jetfold._lowerings.views import BITCAST, UNFOLD
+from jetfold._lowerings.conversions import BITCAST
+from jetfold._lowerings.windows import UNFOLD
 from jetfold._tracing.signature import Signature
 from jetfold._tracing.tape import Meta, Step
 from jetfold._transforms.reverse import cotangents_of, pull

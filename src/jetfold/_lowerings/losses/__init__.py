@@ -1,0 +1,1 @@
+"""Losses. Each is a formula for the entries, followed by a reduction."""
