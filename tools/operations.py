@@ -2,13 +2,16 @@
 
     python tools/operations.py              every entry; writes docs/operations.md
     python tools/operations.py --only fft   the entries that match a pattern; writes nothing
+    python tools/operations.py --seed 1 --samples 8 --third     other samples; writes nothing
 
 Each sample becomes a scalar function on a line through its point. Finite differences along that
 line give its first two derivatives, and seven nestings of the transforms must agree with them.
+Third derivatives are judged by differences of the second, once that has passed.
 """
 
 import argparse
 import enum
+import functools
 import multiprocessing
 import random
 import re
@@ -27,10 +30,13 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 import jetfold
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operations.md"
+HEADING = "## Measured support"
+"""The page is rewritten from this line on."""
 MUST_PASS, MUST_BE_OWN = 0.97, 0.80
 NESTINGS = ("vmap", "grad", "jvp", "vmap grad", "grad grad", "jvp jvp", "vmap jvp grad")
 """Outermost transform first."""
-SAMPLES_TRIED, SAMPLES_JUDGED, LARGEST_SAMPLE = 12, 3, 5000
+THIRD_ORDER = ("grad grad grad", "jvp grad grad", "grad jvp jvp", "jvp jvp jvp")
+SAMPLES_JUDGED, TRIED_FOR_EACH, LARGEST_SAMPLE = 3, 4, 5000
 NEIGHBOUR = 1e-3
 """`vmap` maps two points: the sample's, and the one this far along the line."""
 STENCILS = torch.tensor([[0, 0, 12, 0, 0], [1, -8, 0, 8, -1], [-1, 16, -30, 16, -1]]).double() / 12
@@ -122,10 +128,24 @@ class Line:
             return lambda *xs: jetfold.jvp(f, xs, self.direction)[1]
         return lambda *xs: self.along(jetfold.grad(f, tuple(range(len(xs))))(*xs))
 
-    def check(self, nesting, table):
-        names, f = nesting.split(), self
-        for name in reversed(names):
+    def nested(self, nesting):
+        f = self
+        for name in reversed(nesting.split()):
             f = self.transformed(name, f)
+        return f
+
+    def with_third_order(self, table):
+        """The table with one more row, or `None` where the second derivative is not smooth."""
+        second = self.nested("jvp grad")
+        coarse, fine = (
+            (second(*self.at(step)) - second(*self.at(-step))).detach() / (2 * step)
+            for step in (2e-5, 1e-5)
+        )
+        smooth = fine.isfinite() and torch.allclose(coarse, fine, rtol=1e-4, atol=1e-4)
+        return torch.cat([table, fine.expand(1, 2)]) if smooth else None
+
+    def check(self, nesting, table):
+        names, f = nesting.split(), self.nested(nesting)
         if names[0] == "vmap":
             args = [torch.stack(pair) for pair in zip(self.point, self.at(NEIGHBOUR), strict=True)]
             expected = table[len(names) - 1]
@@ -148,29 +168,40 @@ def agree(actual, expected):
     return actual.shape == expected.shape and torch.allclose(actual, expected, 1e-3, 1e-3)
 
 
-def judge(op):
+def samples_of(op, dtype, seed=0, requires_grad=True):
+    """An entry's samples, in a seeded order."""
+    torch.manual_seed(seed)
+    samples = list(op.sample_inputs("cpu", dtype, requires_grad=requires_grad))
+    random.Random(op.name + "+" * seed).shuffle(samples)
+    return samples
+
+
+def judge(op, seed=0, count=SAMPLES_JUDGED, third=False):
     """The worst outcome on a seeded choice of the entry's smooth samples."""
-    torch.manual_seed(0)
     outcomes = []
     with warnings.catch_warnings(action="ignore"):
-        samples = list(op.sample_inputs("cpu", torch.float64, requires_grad=True))
-        random.Random(op.name).shuffle(samples)
-        for sample in samples[:SAMPLES_TRIED]:
+        for sample in samples_of(op, torch.float64, seed)[: TRIED_FOR_EACH * count]:
             try:
                 line = Line(op, sample)
                 table = line.reference()
             except Exception:  # PyTorch itself refuses the sample, or a point near it
                 continue
-            if table is not None:
-                outcomes += [line.check(nesting, table) for nesting in NESTINGS]
-            if len(outcomes) == SAMPLES_JUDGED * len(NESTINGS):
+            if table is None:
+                continue
+            worst = max(line.check(nesting, table) for nesting in NESTINGS)
+            if third and worst.verdict < Verdict.RAISES:
+                table = line.with_third_order(table)
+                if table is not None:
+                    worst = max(worst, *(line.check(nesting, table) for nesting in THIRD_ORDER))
+            outcomes.append(worst)
+            if len(outcomes) == count:
                 break
     return max(outcomes, default=Outcome(Verdict.UNJUDGED))
 
 
-def _judge_in_worker(name):
+def _judge_in_worker(name, **options):
     torch.set_num_threads(1)
-    return judge(ENTRIES[name])
+    return judge(ENTRIES[name], **options)
 
 
 def tally(verdicts):
@@ -190,11 +221,11 @@ _INTRODUCTION = """\
 PyTorch's own operator samples (OpInfo) are run through `vmap`, `grad`, `jvp`, `vmap(grad)`,
 `grad(grad)`, `jvp(jvp)` and `vmap(jvp(grad))`, and judged by float64 finite differences. {sentence}
 Entries with no derivative, or with no sample smooth enough to judge, are not listed.
-`python tools/operations.py` wrote this page, with PyTorch {version} on the CPU."""
+`make operations` wrote this section, with PyTorch {version} on the CPU."""
 _LEGEND = """\
 | support | meaning |
 | --- | --- |
-| own rule | jetfold's rules, right at every order and in every mode |
+| own rule | jetfold's own rules, which nest to any order in either mode |
 | fallback | PyTorch's reverse formula and a loop over samples, with a `FallbackWarning` |
 | unsupported | at least one of the seven nestings raises |"""
 _LABELS = {
@@ -206,8 +237,8 @@ _LABELS = {
 _MODULES = ("nn.functional", "linalg", "fft", "special", "masked")
 
 
-def page(verdicts):
-    """docs/operations.md. A variant of an operation is named only where its verdict differs."""
+def section(verdicts):
+    """The page's last section. A variant is named only where its verdict differs."""
     variants = defaultdict(dict)
     for name, verdict in verdicts.items():
         if verdict is not Verdict.UNJUDGED:
@@ -224,7 +255,7 @@ def page(verdicts):
         table.append(f"| {_LABELS[-rank]} | `{f'torch.{module}'.rstrip('.')}` | {listed} |")
     version = torch.__version__.partition("+")[0]
     text = _INTRODUCTION.format(sentence=tally(verdicts.values())[0], version=version)
-    parts = ["# Supported operations", textwrap.fill(text, 100), _LEGEND, "\n".join(table)]
+    parts = [HEADING, textwrap.fill(text, 100), _LEGEND, "\n".join(table)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -232,18 +263,23 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", metavar="PATTERN", help="a regular expression for entries' names")
     parser.add_argument("--jobs", type=int, default=2, help="worker processes (default: 2)")
+    parser.add_argument("--seed", type=int, default=0, help="picks the samples (default: 0)")
+    parser.add_argument("--samples", type=int, default=SAMPLES_JUDGED, help="for each entry")
+    parser.add_argument("--third", action="store_true", help="judge third derivatives too")
     options = parser.parse_args(argv)
+    choice = {"seed": options.seed, "count": options.samples, "third": options.third}
+    work = functools.partial(_judge_in_worker, **choice)
     names = [name for name in ENTRIES if re.search(options.only or "", name)]
     verdicts = {}
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for name, outcome in zip(names, pool.map(_judge_in_worker, names), strict=True):
+        for name, outcome in zip(names, pool.map(work, names), strict=True):
             verdicts[name] = outcome.verdict
             if outcome.verdict > Verdict.OWN:
                 print(f"{name}: {_LABELS[outcome.verdict]}: {outcome.reason[:200]}", flush=True)
     sentence, good = tally(verdicts.values())
     print(sentence)
-    if options.only is None:
-        PAGE.write_text(page(verdicts))
+    if options.only is None and choice == {"seed": 0, "count": SAMPLES_JUDGED, "third": False}:
+        PAGE.write_text(PAGE.read_text().partition(HEADING)[0] + section(verdicts))
     return 0 if good else 1
 
 

@@ -106,3 +106,11 @@ def test_a_negative_padding_index_of_a_bag_counts_from_the_end(mode):
 def test_a_literal_on_the_meta_device():
     f = lambda x: (x * torch.tensor(2.0, device=x.device)).sum()
     assert jetfold.grad(f)(torch.empty(3, device="meta")).is_meta
+
+
+def test_narrow_at_a_mapped_start():
+    x, starts = randn(2, 5), torch.tensor([0, 3, -4])
+    windows = jetfold.vmap(lambda start: x.narrow(1, start, 2))
+    assert_close(windows(starts), torch.stack([x.narrow(1, start, 2) for start in starts]))
+    with pytest.raises(IndexError, match="does not fit"):
+        windows(starts + 1)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
+from jetfold import _torch
 from jetfold._graph import Node, Primitive, Shape
-from jetfold._lowerings.registry import decomposition, lowering
+from jetfold._lowerings.registry import decomposition, lowering, require
 
 aten = torch.ops.aten
 MASKS = (torch.bool, torch.uint8)
@@ -173,3 +174,16 @@ def _gather(x: Node, dim: int, index: Node, *, sparse_grad: bool) -> Node:
     x, places = with_axis(x), p.convert(with_axis(index), torch.int64)
     axis = dim % x.ndim
     return p.reshape(p.gather(corner(x, places.shape, axis), places, axis), index.shape)
+
+
+@decomposition(aten.narrow.Tensor)
+def _narrow_at(x: Tensor, dim: int, start: Tensor, length: int) -> Any:
+    """A start that differs between samples, or between calls under `jit`, gives a copy."""
+    if _torch.state.trace.has_value(start) or start.ndim or start.is_floating_point():
+        return NotImplemented
+    size = x.size(dim)
+    start = torch.where(start < 0, start + size, start)
+    message = f"narrow: a window of {length} entries does not fit in an axis of {size}"
+    require((start >= 0) & (start + length <= size), IndexError(message))
+    places = start.clamp(0, size - length).to(x.device) + torch.arange(length, device=x.device)
+    return x.index_select(dim, places)
