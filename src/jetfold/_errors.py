@@ -6,7 +6,12 @@ from types import FrameType
 
 import torch
 
-_LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+_LIBRARIES = (
+    os.path.dirname(__file__) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    "<jetfold program",
+)
+_STANDARD = os.path.dirname(os.__file__)
 
 
 class FallbackWarning(UserWarning):
@@ -21,12 +26,17 @@ class BatchedValueError(UnsupportedError):
     """Python asked for the value of a tensor that holds one value for each mapped sample."""
 
 
+class AddressError(UnsupportedError):
+    """Python asked for the address of a tensor that has no memory."""
+
+
 def user_line() -> str:
-    """The innermost `file:line` on the stack that is neither jetfold's nor PyTorch's."""
+    """The innermost `file:line` on the stack that is not jetfold's, PyTorch's or Python's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        file = frame.f_code.co_filename
+        if not file.startswith(_LIBRARIES) and os.path.dirname(file) != _STANDARD:
+            return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return "an unknown line"
 

@@ -4,11 +4,14 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 try:
+    from torch._functorch import apis as _func_apis
+    from torch._functorch import eager_transforms as _func_transforms
+    from torch._functorch import pyfunctorch as _pyfunctorch
     from torch._ops import OpOverload as OpOverload
     from torch._ops import OpOverloadPacket as OpOverloadPacket
     from torch.distributions.dirichlet import _Dirichlet
@@ -26,6 +29,10 @@ try:
     no_torch_function: Any = _C._disabled_torch_function_impl
     autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
     graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+    count_write: Callable[[torch.Tensor], None] = torch.autograd.graph.increment_version
+    _func_is_active: Callable[[], bool] = _C._are_functorch_transforms_active
+    _frames = _C._dynamo.eval_frame
+    _SKIP_FRAMES = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
     broadcast_prefix: Callable[..., list[Any] | None] = pytree._broadcast_to_and_flatten
 except (ImportError, AttributeError) as error:
     raise ImportError(
@@ -79,6 +86,47 @@ def ordinary_dispatch() -> Iterator[None]:
         for key in _AUTOGRAD_KEYS:
             stack.enter_context(_SetExcluded(key, False))
         yield
+
+
+if TYPE_CHECKING:
+    _Tensor: Any = torch.Tensor  # wrappers replace attributes that the stubs declare as data
+else:
+    _Tensor = torch.Tensor
+
+
+class Wrapper(_Tensor):  # type: ignore[misc]
+    """A tensor without memory. Only a mode can answer an operation on it."""
+
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def refusal(cls) -> Exception:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise cls.refusal()
+
+
+class DispatchMode:
+    """What PyTorch asks of a mode besides `__torch_dispatch__`. Dynamo stands aside for it."""
+
+    supports_higher_order_operators = False
+
+    def is_infra_mode(self) -> bool:
+        return False
+
+    def ignore_compile_internals(self) -> bool:
+        return False
+
+
+@contextlib.contextmanager
+def function_mode(mode: Any) -> Iterator[None]:
+    _push_function(mode)
+    try:
+        yield
+    finally:
+        _pop_function()
 
 
 class Recording:
@@ -179,6 +227,11 @@ def become(wrapper: torch.Tensor, tensor: torch.Tensor) -> None:
     _C._swap_tensor_impl(wrapper, tensor)
 
 
+def unmark_parameter(wrapper: torch.Tensor) -> bool:
+    """Remove the mark that `nn.Parameter(wrapper)` leaves, and say whether it was there."""
+    return bool(vars(wrapper).pop("_is_param", False))
+
+
 def version(tensor: torch.Tensor) -> int:
     """How often a tensor has been changed in place."""
     return 0 if tensor.is_inference() else tensor._version
@@ -201,6 +254,88 @@ def hook_functions(apply: Callable[..., Any]) -> None:
     _FunctionBase.apply = classmethod(hooked)
 
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without the import of Dynamo."""
+    _frames.set_code_exec_strategy(function.__code__, _SKIP_FRAMES)
+    return function
+
+
+class FuncDetour:
+    """While a thread records, the `torch.func` transforms that it calls are replaced.
+
+    Each of them ends in one of four functions, whatever name it was imported under.
+    """
+
+    _PLACES = (
+        (_func_apis, "vmap_impl"),
+        (_func_transforms, "grad_and_value_impl"),
+        (_func_transforms, "_vjp_with_argnums"),
+        (_func_transforms, "_jvp_with_argnums"),
+    )
+
+    def __init__(self) -> None:
+        self.replacements: tuple[Callable[..., Any], ...] = ()
+        self._detours = [functools.partial(self._call, i) for i in range(len(self._PLACES))]
+        self._originals: list[Any] = []
+        self._users, self._lock = 0, threading.Lock()
+
+    def _call(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
+        functions = self._originals if state.trace is None else self.replacements
+        return functions[index](*args, **kwargs)
+
+    def _install(self, functions: list[Any]) -> None:
+        for (module, name), function in zip(self._PLACES, functions, strict=True):
+            setattr(module, name, function)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._originals = [getattr(module, name) for module, name in self._PLACES]
+                self._install(self._detours)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._install(self._originals)
+
+
+func_detour = FuncDetour()
+
+
+def is_inside_func() -> bool:
+    """Whether one of `torch.func`'s transforms is running."""
+    return _func_is_active()
+
+
+def is_dual(tensor: torch.Tensor) -> bool:
+    """Whether a tensor carries a tangent of `torch.autograd.forward_ad`."""
+    level = torch.autograd.forward_ad._current_level
+    if level < 0:
+        return False
+    with Suspended(), ordinary_dispatch():
+        return torch._unpack_dual(tensor, level)[1] is not None
+
+
+def intercepts_kernels(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's class has its own `__torch_dispatch__`."""
+    return bool(_C._dispatch_keys(tensor).has(_Key.Python))
+
+
+def lacks_memory(error: Exception) -> bool:
+    """Whether compiled code failed because it asked a wrapper for its data."""
+    return "data is not allocated" in str(error)
+
+
+def is_once_differentiable(rule: Any) -> bool:
+    code = getattr(rule, "__code__", None)
+    return code is not None and code.co_qualname.startswith("once_differentiable.")
+
+
 def defines(cls: Any, method: str) -> bool:
     """Whether a custom `autograd.Function` overrides one of its optional methods."""
     return getattr(cls, method) is not getattr(torch.autograd.Function, method)
@@ -217,6 +352,39 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
 def is_batched_grad(tensor: torch.Tensor) -> bool:
     """Whether `tensor` is a batch of gradients that `is_grads_batched` has wrapped."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def over_batched_grads(
+    backward: Callable[[Any], dict[int, torch.Tensor]], cotangents: Any
+) -> dict[int, torch.Tensor]:
+    """Call `backward` once, or for each sample if one of PyTorch's `vmap`s maps the cotangents."""
+    given, functorch = [x for x in cotangents if x is not None], _C._functorch
+    if any(map(functorch.is_legacy_batchedtensor, given)):
+        level = _C._vmapmode_increment_nesting() - 1
+        _C._vmapmode_decrement_nesting()
+        mapped, add = functorch.is_legacy_batchedtensor, torch._add_batch_dim
+        remove, outside = torch._remove_batch_dim, contextlib.nullcontext[None]
+    elif _func_is_active() and any(map(functorch.is_batchedtensor, given)):
+        level = functorch.current_level()
+        mapped, add = lambda x: functorch.maybe_get_level(x) == level, functorch._add_batch_dim
+        remove, outside = (
+            functorch._remove_batch_dim,
+            _pyfunctorch.temporarily_pop_interpreter_stack,
+        )
+    else:
+        return backward(cotangents)
+    stacks = {
+        i: remove(x, level, 1, 0) for i, x in enumerate(cotangents) if x is not None and mapped(x)
+    }
+    with outside():
+        rows = [
+            backward(
+                [dict(zip(stacks, row, strict=True)).get(i, x) for i, x in enumerate(cotangents)]
+            )
+            for row in zip(*stacks.values(), strict=True)
+        ]
+        stacked = {i: torch.stack([row[i] for row in rows]) for i in rows[0]}
+    return {i: add(x, 0, level) for i, x in stacked.items()}
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -262,9 +430,8 @@ def to_fx(
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    mode = "fake" if fake else "real"
     module: torch.fx.GraphModule = make_fx(
-        function, replaced, tracing_mode=mode, _allow_non_fake_inputs=True
+        function, replaced, tracing_mode="fake" if fake else "real", _allow_non_fake_inputs=True
     )(*args)
     return module
 

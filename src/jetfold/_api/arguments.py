@@ -1,11 +1,14 @@
 """The checks and adapters that the transforms share. Errors have `torch.func`'s types."""
 
 import functools
+import operator
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from jetfold._graph import Type
 from jetfold._tracing import sparse
 from jetfold._tracing.session import flatten
 
@@ -15,7 +18,7 @@ Function = Callable[..., Any]
 
 def wraps(f: Function) -> Callable[[Function], Function]:
     """`functools.wraps`, without the attributes of a module or another callable object."""
-    return functools.wraps(f, updated=())
+    return functools.wraps(f, updated=("__dict__",) if isinstance(f, types.FunctionType) else ())
 
 
 def select(args: Sequence[Any], argnums: Argnums) -> tuple[Any, Callable[[Any], list[Any]]]:
@@ -55,19 +58,20 @@ def split_aux(api: str, result: Any, has_aux: bool) -> tuple[Any, Any]:
     return result
 
 
-def is_inexact(tensor: Tensor) -> bool:
+def is_inexact(tensor: Tensor | Type) -> bool:
     dtype = tensor.dtype
     return dtype.is_floating_point or dtype.is_complex
 
 
-def inputs_of(api: str, tree: Any, error: type[Exception] = ValueError) -> tuple[list[Tensor], Any]:
+def inputs_of(api: str, tree: Any, forward: bool = False) -> tuple[list[Tensor], Any]:
     """The tensors that a derivative is taken with respect to."""
     leaves, spec = flatten(tree)
     for leaf in leaves:
         if not isinstance(leaf, Tensor):
+            error = RuntimeError if forward else ValueError
             raise error(f"{api}: can only differentiate with respect to tensors, got {type(leaf)}")
         if not is_inexact(leaf):
-            raise RuntimeError(
+            raise (ValueError if forward else RuntimeError)(
                 f"{api}: only Tensors of floating point or complex dtype can require gradients, "
                 f"got {leaf.dtype}. Convert it, or leave it out of argnums."
             )
@@ -94,6 +98,8 @@ def outputs_of(api: str, tree: Any, inexact: bool) -> tuple[list[Tensor], Any]:
 def vectors_for(what: str, tree: Any, spec: Any, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
     """Tangents or cotangents, which must mirror the tensors that they belong to."""
     leaves, actual = flatten(tree)
+    if what == "cotangents" and any(isinstance(leaf, int | float) for leaf in leaves):
+        raise TypeError("The cotangents must be Tensors, not numbers.")
     if type(spec) is sparse.trees.SparseSpec and actual == spec.spec:
         leaves, spec = sparse.trees.vectors(leaves, spec), spec.spec
     if actual != spec:
@@ -113,5 +119,5 @@ def vectors_for(what: str, tree: Any, spec: Any, shapes: Sequence[tuple[int, ...
 
 
 def check_chunk_size(api: str, chunk_size: int | None) -> None:
-    if chunk_size is not None and chunk_size <= 0:
+    if chunk_size is not None and operator.index(chunk_size) <= 0:
         raise ValueError(f"{api}: chunk_size should be None or greater than 0, got {chunk_size}")

@@ -57,7 +57,8 @@ def program_for(job: Job, compiler: Compiler | None = None) -> tuple[Program, li
     """A job's program, and the inputs that follow the job's tensors."""
     with _lock:
         key = _Key(job.tape, compiler)
-        family = _families[key] = _families.pop(key, None) or _Family()
+        found = _families.pop(key, None)
+        family = _families[key] = found or _Family()
         while len(_families) > config.cache_size:
             del _families[next(iter(_families))]
         constants = family.constants(job.numbers)
@@ -87,15 +88,11 @@ def run_only(job: Job, outputs: tuple[int, ...]) -> list[Tensor]:
     return run(job._replace(tape=job.tape._replace(outputs=outputs))) if outputs else []
 
 
-def _run_for_values(job: Job) -> list[Tensor]:
-    with torch.no_grad():
-        return run(job)
-
-
 def new_trace(once: str | None = None) -> Trace:
-    return Trace(_run_for_values, once)
+    return Trace(run, once)
 
 
+@_torch.hidden_from_dynamo
 def traced(body: Callable[[Trace], Any]) -> Any:
     """Run a transform's body on the open trace, or on a new one that is then compiled and run."""
     trace = _torch.state.trace

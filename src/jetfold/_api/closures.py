@@ -50,7 +50,7 @@ class _Inlined(tape.Step):
 
 
 class _Linearised:
-    """A program's derivative between its first inputs and its first outputs, in either direction."""
+    """A program's derivative between its first inputs and outputs, in either direction."""
 
     def __init__(self, program: Program, inputs: int, outputs: int, reverse: bool) -> None:
         self.program = program
@@ -81,6 +81,7 @@ class _Linearised:
         )
 
 
+@_torch.hidden_from_dynamo
 def _outermost(
     body: Callable[[Trace, list[Tensor]], Recorded], primals: list[Tensor], reverse: bool
 ) -> tuple[Recorded, Any, LinearMap]:
@@ -117,6 +118,7 @@ def _outermost(
         results = linearised.split[0](tensors, call)
         results, kept = results[: len(program.graph.outputs)], results[len(program.graph.outputs) :]
 
+    @_torch.hidden_from_dynamo
     def linear_map(vectors: Sequence[Tensor]) -> Sequence[Tensor]:
         differentiable = torch.is_grad_enabled() and (
             tracked or any(v.requires_grad for v in vectors)
@@ -143,12 +145,12 @@ def _linearise(
     api: str, func: Function, primals: tuple[Any, ...], has_aux: bool
 ) -> tuple[Any, Any, Callable[[Any], Any]]:
     """The value, the aux, and the linear map on trees."""
-    reverse = api == "vjp"
-    leaves, spec = arguments.inputs_of(api, primals, ValueError if reverse else RuntimeError)
+    reverse, outermost = api == "vjp", not _torch.is_tracing()
+    leaves, spec = arguments.inputs_of(api, primals, forward=not reverse)
 
     def body(trace: Trace, xs: list[Tensor]) -> Recorded:
         f = lambda variables: func(*unflatten(variables, spec))
-        return record(trace, api, "reverse" if reverse else "forward", f, xs, has_aux)
+        return record(trace, api, "reverse" if reverse else "forward", f, xs, has_aux, outermost)
 
     linear_map: LinearMap
     if (trace := _torch.state.trace) is None:
@@ -169,7 +171,12 @@ def _linearise(
         what = "cotangents" if reverse else "tangents"
         vectors = arguments.vectors_for(what, tree, given, [type.shape for type in types])
         for vector, type in zip(vectors, types, strict=True):
-            if vector.device != type.device or (not reverse and vector.dtype != type.dtype):
+            fits = (
+                vector.is_complex() == type.dtype.is_complex
+                if reverse
+                else vector.dtype == type.dtype
+            )
+            if vector.device != type.device or not fits:
                 raise RuntimeError(
                     f"{api}: the {what} must have the dtypes and devices of their tensors"
                 )

@@ -14,6 +14,7 @@ from jetfold._api.cache import traced
 from jetfold._api.mapping import check_randomness, vmap
 from jetfold._graph import Primitive, Type
 from jetfold._tracing import tape
+from jetfold._tracing.mutation import write
 from jetfold._tracing.placeholder import placeholder
 from jetfold._tracing.session import flatten, unflatten
 from jetfold._tracing.trace import Trace
@@ -69,10 +70,11 @@ def record(
     f: Callable[[list[Tensor]], Any],
     primals: Sequence[Tensor],
     has_aux: bool,
+    lasting: bool = False,
 ) -> Recorded:
     """Trace `f` on a new variable for each primal."""
     tracked = torch.is_grad_enabled()
-    level = trace.open(kind)
+    level = trace.open(kind, lasting=lasting)
     try:
         refs = []
         for primal in primals:
@@ -91,11 +93,9 @@ def record(
     for primal, ref in zip(primals, refs, strict=True):
         if ref.version:
             with torch.no_grad() if kind == "reverse" else contextlib.nullcontext():
-                trace.write(primal, ref.value)
+                write(trace, trace.ref(primal), ref.value)
     types = [trace.ref(leaf).meta.type for leaf in leaves]
-    if (
-        kind == "reverse" and not tracked and len(trace.levels) > 0
-    ):  # an outer level must not see it
+    if kind == "reverse" and not tracked and trace.levels:  # an outer level must not see it
         value, aux = _torch.tree_map(
             lambda x: (
                 trace.result(trace.value_of(x), trace.ref(x).meta) if isinstance(x, Tensor) else x
@@ -111,9 +111,7 @@ def _record_call(
     trace: Trace, api: str, kind: Any, f: Function, call: Any, argnums: Argnums, has_aux: bool
 ) -> tuple[Recorded, Any]:
     chosen, replace = arguments.select(call[0], argnums)
-    primals, spec = arguments.inputs_of(
-        api, chosen, ValueError if kind == "reverse" else RuntimeError
-    )
+    primals, spec = arguments.inputs_of(api, chosen, forward=kind == "forward")
     recorded = record(
         trace, api, kind, lambda xs: f(*replace(unflatten(xs, spec)), **call[1]), primals, has_aux
     )
@@ -168,16 +166,19 @@ def jvp(
     """
     if not isinstance(primals, tuple):
         raise RuntimeError("jvp: Expected primals to be a tuple, so that f(*primals) is valid.")
-    leaves, spec = arguments.inputs_of("jvp", primals, RuntimeError)
+    leaves, spec = arguments.inputs_of("jvp", primals, forward=True)
     if not leaves:
         raise RuntimeError("jvp: Expected primals to contain at least one Tensor.")
     vectors = arguments.vectors_for("tangents", tangents, spec, [x.shape for x in leaves])
+    if not all(map(arguments.is_inexact, vectors)):
+        raise ValueError("jvp: Expected the tangents to be floating point or complex.")
 
     def body(trace: Trace) -> Any:
         bit = trace.next_bit
         f = lambda xs: func(*unflatten(xs, spec))
         recorded = record(trace, "jvp", "forward", f, leaves, has_aux)
-        if strict and not all(trace.flags[value] & bit for value in recorded.outputs):
+        varied = [trace.flags[value] & bit for value in recorded.outputs]
+        if strict and not (all(varied) and all(map(arguments.is_inexact, recorded.types))):
             raise RuntimeError(
                 "jvp(f, primals, tangents, strict=True): The output of f is independent of the "
                 "inputs. This is not allowed with strict=True."
@@ -188,7 +189,9 @@ def jvp(
     return traced(body)
 
 
-def _jacobian(api: str, func: Function, argnums: Argnums, has_aux: bool, chunk: int | None) -> Any:
+def _jacobian(
+    api: str, func: Function, argnums: Argnums, has_aux: bool, chunk: int | None
+) -> Function:
     arguments.check_chunk_size(api, chunk)
     forward = api == "jacfwd"
 
@@ -277,7 +280,7 @@ def _jacfwd_by_columns(
 ) -> Any:
     """Each column has its own random draws, so this is a real `vmap` of `jvp`."""
     chosen, replace = arguments.select(args, argnums)
-    primals, spec = arguments.inputs_of("jacfwd", chosen, RuntimeError)
+    primals, spec = arguments.inputs_of("jacfwd", chosen, forward=True)
     sizes = [x.numel() for x in primals]
     basis = torch.eye(sum(sizes), device=primals[0].device).split(sizes, 1)
     tangents = tuple(

@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from jetfold import _torch
 from jetfold._api.arguments import Function, check_chunk_size, wraps
 from jetfold._api.cache import traced
+from jetfold._errors import unsupported
 from jetfold._tracing import sparse
+from jetfold._tracing.batches import sample, stack
+from jetfold._tracing.mutation import write
 from jetfold._tracing.placeholder import placeholder
 from jetfold._tracing.session import flatten, unflatten
 from jetfold._tracing.tape import dense
@@ -84,7 +88,7 @@ def vmap(
             )
 
         results = zip(traced(body), layout[1], strict=True)
-        return unflatten([y.movedim(0, d) if d else y for y, d in results], layout[0])
+        return unflatten([y.movedim(0, d).contiguous() if d else y for y, d in results], layout[0])
 
     return mapped
 
@@ -137,14 +141,14 @@ def _output_dims(results: list[Any], spec: Any, out_dims: Any) -> list[int | Non
 
 def _map(
     trace: Trace, call: Any, stacks: dict[int, Tensor], layout: list[Any], **options: Any
-) -> Any:
+) -> list[Any]:
     level = trace.open("map", **options)
     try:
         if level.at_run_time:
             trace.size = level.size
-        samples = {i: trace.sample(level, stacked) for i, stacked in stacks.items()}
-        refs = {i: sample.ref for i, sample in samples.items()}
-        results = call(samples)
+        samples = {i: sample(trace, level, stacked) for i, stacked in stacks.items()}
+        refs = {i: x.ref for i, x in samples.items()}
+        results: list[Any] = call(samples)
         for result, dim in zip(results, layout[1], strict=True):
             if (
                 dim is None
@@ -157,7 +161,7 @@ def _map(
         checks = [i for i, (value, _) in enumerate(trace.checks) if trace.flags[value] & level.bit]
         values = [trace.value_of(results[i]) for i in slots]
         values += [refs[i].value for i in changed] + [trace.checks[i][0] for i in checks]
-        stacked = iter(trace.stack(level, values))
+        stacked = iter(stack(trace, level, values))
     finally:
         trace.close(level)
     for i in slots:
@@ -166,9 +170,32 @@ def _map(
         results[i] = placeholder(Ref(trace, next(stacked), meta))
     for i in changed:
         if level.at_run_time:
-            trace.mutated[Ref(trace, next(stacked), refs[i].meta)] = stacks[i]
+            _check_alone(trace, stacks[i], level.sources[list(refs).index(i)])
+            trace.outside.mutated[Ref(trace, next(stacked), refs[i].meta)] = stacks[i]
         else:
-            trace.write(stacks[i], next(stacked))
+            write(trace, trace.ref(stacks[i]), next(stacked))
     for i in checks:
         trace.checks[i] = (next(stacked), trace.checks[i][1])
     return results
+
+
+def _check_alone(trace: Trace, changed: Tensor, own: int) -> None:
+    """A mapped argument is written back at the end, so no other input may share its entries."""
+    with _torch.Suspended():
+        storage = _torch.storage_id(changed)
+        others = [
+            x for v, x in trace.tensors.items() if v != own and _torch.storage_id(x) == storage
+        ]
+        if not others or changed.is_meta:
+            return
+        marks = torch.zeros(changed.untyped_storage().nbytes(), dtype=torch.bool)
+
+        def bytes_of(x: Tensor) -> Tensor:
+            width = x.itemsize
+            strides = [step * width for step in x.stride()]
+            return marks.as_strided((*x.shape, width), (*strides, 1), x.storage_offset() * width)
+
+        bytes_of(changed).fill_(True)
+        if any(bytes_of(x).any() for x in others):
+            what = "changing a mapped argument that shares memory with another tensor in use"
+            raise unsupported(what, "Clone one of them.")

@@ -15,9 +15,9 @@ from jetfold._tracing.session import flatten, unflatten
 
 
 def _by_variable(
-    f: Function, argnums: Argnums, has_aux: bool, combine: Callable[[Function, Tensor], Any]
+    f: Function, argnums: Argnums, has_aux: bool, combine: Callable[..., Any]
 ) -> Function:
-    """Apply an operator to each chosen tensor. Each output gets a tree shaped like the arguments."""
+    """Apply an operator to each chosen tensor. `combine` gets the function of those alone."""
 
     def body(args: Any, kwargs: Any) -> Any:
         chosen, replace = arguments.select(args, argnums)
@@ -78,7 +78,7 @@ def hessian_diagonal(f: Function, argnums: Argnums = 0, has_aux: bool = False) -
 
 
 def laplacian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """The sum of the second derivatives by every entry of the arguments, shaped like `f`'s output."""
+    """The sum of the second derivatives by all entries of the arguments, shaped like the output."""
 
     def finish(diagonals: list[Tensor], *_: Any) -> Tensor:
         return sum((d.sum(-1) for d in diagonals[1:]), diagonals[0].sum(-1))

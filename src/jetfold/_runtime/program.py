@@ -345,7 +345,8 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         state: Backward = ctx.state
-        found = state.gradients(cotangents, None if state.freed else ctx.saved_tensors)
+        kept = None if state.freed else ctx.saved_tensors
+        found = _torch.over_batched_grads(lambda cts: state.gradients(cts, kept), cotangents)
         if not _torch.graph_is_retained():
             # Merging may have joined outputs that the user computed apart, so each gets one turn.
             state.freed = True

@@ -11,16 +11,18 @@ from jetfold import _torch
 from jetfold._errors import unsupported, user_line
 from jetfold._lowerings.registry import DECOMPOSITIONS, LOWERINGS
 from jetfold._tracing.draws import draw
-from jetfold._tracing.mutation import mutate
+from jetfold._tracing.mutation import mutate, rebind
+from jetfold._tracing.outside import is_shared
 from jetfold._tracing.placeholder import placeholder
 from jetfold._tracing.signature import normalised
-from jetfold._tracing.trace import EXTERNAL, Trace
+from jetfold._tracing.tape import EXTERNAL
+from jetfold._tracing.trace import Trace
 
 aten = torch.ops.aten
 Route = Callable[["Recorder", Any, Any, dict[str, Any]], Any]
 
 
-class Recorder:
+class Recorder(_torch.DispatchMode):
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
 
@@ -41,7 +43,8 @@ def _routes(op: Any) -> list[Route]:
     """The ways to record an operation, best first. Each may decline."""
     if op in _SPECIAL:
         return [_SPECIAL[op]]
-    schema, routes = _torch.schema(op), []
+    routes: list[Route] = []
+    schema = _torch.schema(op)
     composite = _torch.composite_kernel(op) is not None
     random = torch.Tag.nondeterministic_seeded in op.tags and not composite
     writes_out = any(a.kwarg_only and a.alias_info is not None for a in schema.arguments)
@@ -135,8 +138,10 @@ def _run_for_shape(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any
 
 
 def _literal(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`torch.tensor(...)` and its kin. NumPy may share the memory, so it is copied."""
+    """`torch.tensor(...)` and its kin. On NumPy's memory, the result stays an outside tensor."""
     with _torch.Suspended():
+        if op is aten.lift_fresh.default and is_shared(args[0]) and not recorder.trace.once:
+            return args[0]
         return placeholder(recorder.trace.input(args[0].clone(), flags=0))
 
 
@@ -153,10 +158,23 @@ def _all_true(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) ->
     return placeholder(trace.input(verdict, flags=0))
 
 
+def _detach_in_place(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if recorder.trace.varies(args[0]):
+        rebind(args[0], recorder.call(aten.detach.default, args, {}).ref, "detach_")
+    return args[0]
+
+
+def _forward_ad(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    raise unsupported("torch.autograd.forward_ad inside a transform", "Use jetfold.jvp.")
+
+
 _SPECIAL: dict[Any, Route] = {
     aten.lift_fresh.default: _literal,
     aten.lift_fresh_copy.default: _literal,
     aten._is_all_true.default: _all_true,
+    aten._make_dual.default: _forward_ad,
+    aten.is_same_size.default: lambda _, op, args, kwargs: args[0].shape == args[1].shape,
+    aten.detach_.default: _detach_in_place,
     aten.item.default: _run_now,
     aten.is_nonzero.default: _run_now,
 }

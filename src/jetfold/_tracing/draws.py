@@ -18,33 +18,15 @@ from jetfold._errors import user_line
 from jetfold._graph import Node, Primitive, Type
 from jetfold._lowerings.dropout import dealt
 from jetfold._lowerings.gamma import reparameterised
+from jetfold._tracing.batches import from_physical, physical
 from jetfold._tracing.mutation import assign
-from jetfold._tracing.placeholder import placeholder
-from jetfold._tracing.signature import Application, metas_of, normalised
+from jetfold._tracing.signature import Application, application_of, metas_of, normalised
 from jetfold._tracing.tape import Meta
 from jetfold._tracing.trace import Level, Trace
 
 aten = torch.ops.aten
 _TEMPLATED = (aten.bernoulli.p, aten.native_dropout.default)
 """Like the in-place and `_like` draws, these take only the layout of their first argument."""
-
-
-def physical(trace: Trace, tensor: Tensor, levels: Sequence[Level], what: str) -> Tensor:
-    """A tensor's real values, with a leading axis for each of some open `vmap`s."""
-    value = trace.value_of(tensor)
-    for level in reversed(levels):
-        (value,) = trace.stack(level, [value])
-    return trace.evaluate(value, what)
-
-
-def from_physical(trace: Trace, tensor: Tensor, levels: Sequence[Level]) -> Tensor:
-    """The inverse of `physical`."""
-    if not (levels and levels[0].at_run_time):
-        with _torch.Unobserved():
-            tensor = placeholder(trace.input(tensor))
-    for level in levels:
-        tensor = trace.sample(level, tensor)
-    return tensor
 
 
 def draw(trace: Trace, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -72,7 +54,7 @@ def draw(trace: Trace, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         args = (args[0], *(_expanded(trace, x, args[0]) for x in args[1:]))
         parameters = [arg for arg in args[1:] if isinstance(arg, Tensor)]
 
-    application = trace.application(op, args, kwargs)
+    application = application_of(trace, op, args, kwargs)
     sizes = tuple(level.size for level in levels)
     if trace.once and parameters:
         result = _seeded(trace, application, tensors, levels)

@@ -1,17 +1,25 @@
 """The long tail: one operation on PyTorch's own reverse formula, with a loop for batching."""
 
+from __future__ import annotations
+
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from jetfold._errors import unsupported
+from jetfold._errors import FallbackWarning, unsupported, user_line
 from jetfold._graph import Node
 from jetfold._tracing.signature import Application, Signature, metas_of
 from jetfold._tracing.tape import Step
 from jetfold._transforms.opaque import Flags, Function, opaque
+
+if TYPE_CHECKING:
+    from jetfold._tracing.trace import Trace
+
+_warned: dict[Any, Any] = {}
 
 
 def loop(f: Function, xs: Sequence[Tensor], mapped: Flags) -> list[Tensor]:
@@ -88,3 +96,19 @@ class Fallback(Step):
 def fallback(application: Application) -> Signature:
     result = metas_of(application.probe()[0], application.device)
     return Signature(application, application.run, result, view=False)
+
+
+def announce(trace: Trace, signature: Signature, flags: int) -> Fallback:
+    """The step for one use of the fallback. It warns if a transform has to pass through it."""
+    op, line = signature.application.op, user_line()
+    if flags & (trace.reverse | trace.forward | trace.mapping):
+        trace.fallbacks.append(str(op))
+        file, _, number = line.rpartition(":")
+        message = (
+            f"jetfold has no rule for {op} (at {line}), so it uses PyTorch's reverse formula "
+            "and a loop over samples. That is slow, and no more right than the formula."
+        )
+        warnings.warn_explicit(
+            message, FallbackWarning, file, int(number) if file else 0, registry=_warned
+        )
+    return Fallback(signature, line, signature.count)

@@ -1,4 +1,4 @@
-"""The function mode: a short cut for common calls, and the calls that never reach the dispatcher."""
+"""The function mode: a short cut for common calls, and calls that never reach the dispatcher."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from jetfold import _torch
 from jetfold._errors import unsupported
 from jetfold._lowerings.registry import DECOMPOSITIONS, LOWERINGS, REPLACEMENTS
-from jetfold._tracing import custom, sparse, storage, subscripts
+from jetfold._tracing import autograd, exports, hooks, sparse, storage, subscripts, tape
 from jetfold._tracing.mutation import rebind
 from jetfold._tracing.placeholder import Placeholder
 from jetfold._tracing.trace import Trace
+from jetfold._tracing.views import Ref
 
 aten = torch.ops.aten
 _TENSORS = {Placeholder, Tensor, nn.Parameter}
@@ -22,7 +23,7 @@ _SHORT_CUTS: dict[Any, dict[int, Any]] = {}
 
 A pattern has one digit for each argument: 1 for a tensor, 2 for a number.
 """
-_DIGITS = {**dict.fromkeys(_TENSORS, 1), int: 2, float: 2}
+_DIGITS: dict[type, int] = {**dict.fromkeys(_TENSORS, 1), int: 2, float: 2}
 
 
 class Interceptor:
@@ -30,6 +31,8 @@ class Interceptor:
         self.trace = trace
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.trace.loans:
+            self.trace.reclaim()
         for arg in (*args, *kwargs.values()) if kwargs else args:
             if type(arg) in _MAYBE_SPARSE and arg.layout is not _STRIDED:
                 return sparse.calls.call(self.trace, func, args, kwargs or {})
@@ -76,45 +79,32 @@ def find_short_cuts() -> None:
     add("linear", dict.fromkeys((11, 111), aten.linear.default), nn.functional.linear)
 
 
-def _export(trace: Trace, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Values leave for Python or NumPy."""
-    if type(tensor) is not Placeholder and not trace.once:
-        trace.flush_aliases(tensor, itself=True)
-        if func is not Tensor.tolist:
-            trace.snapshot(tensor)  # NumPy may write to it
-        with _torch.Suspended():
-            return func(tensor, *args, **kwargs)
-    forced = func is Tensor.tolist or kwargs.get("force")
-    if not forced and tensor.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError(
-            "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead."
-        )
-    value = trace.value(tensor, "handing a tensor's values to Python or NumPy")
-    with _torch.Suspended():
-        return func(value.clone(), *args, **kwargs)
-
-
-def _show(trace: Trace, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if not trace.once:
-        trace.flush_aliases(tensor, itself=True)
-    with _torch.Suspended():
-        return func(tensor, *args, **kwargs)
-
-
 def _get_data(trace: Trace, func: Any, tensor: Tensor) -> Tensor:
-    return tensor.detach()
+    with _torch.Unobserved():  # a lazy module's parameter refuses `detach`
+        return tensor.detach()
 
 
 def _set_data(trace: Trace, func: Any, tensor: Tensor, new: Tensor) -> None:
-    if tensor.shape == new.shape and tensor.dtype == new.dtype:
+    """The tensor takes other memory, and keeps its place in the derivatives."""
+    with _torch.Unobserved():
+        alike = (tensor.size(), tensor.dtype) == (new.size(), new.dtype)
+    if type(tensor) is Placeholder:
+        operands = (trace.value_of(new.detach()), trace.value_of(tensor))
+        value = operands[0]
+        if alike:
+            value = trace.record(tape.Relabel(False), operands, trace.flags_of(operands))
+        elif trace.varies(tensor):
+            what = "assigning another shape or dtype to the .data of a differentiated tensor"
+            raise unsupported(what, "Use a new tensor.")
+        meta = trace.ref(new).meta
+        rebind(tensor, Ref(trace, value, tape.dense(meta.type, meta.strides)), ".data")
+    elif not trace.once:
+        trace.outside.replace_data(tensor, new)
+    elif alike:
         tensor.detach().copy_(new.detach())
     else:
-        rebind(tensor, trace.ref(new.detach()), "assigning another shape or dtype to .data")
-
-
-def _detach_in_place(trace: Trace, func: Any, tensor: Tensor) -> Tensor:
-    rebind(tensor, trace.ref(tensor.detach()), "detach_")
-    return tensor
+        what = f"assigning another shape or dtype to .data under {trace.once}"
+        raise unsupported(what, "Call the module once before, to initialise it.")
 
 
 def _require_grad(trace: Trace, func: Any, tensor: Tensor, requires_grad: bool = True) -> Any:
@@ -143,27 +133,28 @@ def _ignore(trace: Trace, func: Any, tensor: Tensor) -> None:
         func(tensor)
 
 
-_FACTORIES = """arange empty empty_like eye full full_like linspace ones ones_like rand rand_like randn
-randn_like tensor zeros zeros_like"""
+_FACTORIES = """arange empty empty_like eye full full_like linspace logspace ones ones_like rand
+rand_like randn randn_like tensor zeros zeros_like"""
+_METHOD_FACTORIES = "new_empty new_full new_ones new_tensor new_zeros"
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: subscripts.get_item,
     Tensor.__setitem__: subscripts.set_item,
-    Tensor.numpy: _export,
-    Tensor.__array__: _export,
-    Tensor.tolist: _export,
-    Tensor.__repr__: _show,
-    Tensor.__format__: _show,
+    **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.__dlpack__), exports.to_array),
+    **dict.fromkeys((Tensor.tolist, Tensor.item, Tensor.__bool__), exports.to_python),
+    **dict.fromkeys((Tensor.__repr__, Tensor.__format__, Tensor.__deepcopy__), exports.on_real),
+    **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), exports.by_entries),
     Tensor.data.__get__: _get_data,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
-    Tensor.detach_: _detach_in_place,
+    Tensor.detach_: lambda trace, func, tensor: aten.detach_.default(tensor),
     Tensor.requires_grad_: _require_grad,
     Tensor.requires_grad.__set__: _require_grad,  # type: ignore[attr-defined]
     Tensor.storage_offset: _storage_offset,
     Tensor.retain_grad: _ignore,
     Tensor.backward: _backward,
     torch.autograd.backward: _backward,
-    Tensor.register_hook: custom.register_hook,
-    torch.autograd.grad: custom.autograd_grad,
+    Tensor.register_hook: hooks.register_hook,
+    torch.autograd.grad: autograd.autograd_grad,
     **sparse.calls.CONSTRUCTORS,
     **{getattr(torch, name): _factory for name in _FACTORIES.split()},
+    **{getattr(Tensor, name): _factory for name in _METHOD_FACTORIES.split()},
 }

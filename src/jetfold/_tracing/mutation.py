@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from jetfold import _torch
-from jetfold._errors import unsupported
+from jetfold._errors import unsupported, user_line
 from jetfold._tracing.placeholder import Placeholder
+from jetfold._tracing.tape import Relabel
 from jetfold._tracing.trace import Trace
-from jetfold._tracing.views import Ref
+from jetfold._tracing.views import Ref, WriteBack, overlaps
 
 aten = torch.ops.aten
 
@@ -38,6 +39,59 @@ def twin(op: Any) -> Any:
     return next((c for c in candidates if described(c) == described(op)), None)
 
 
+def write(trace: Trace, ref: Ref, value: int) -> None:
+    """Make a tensor, and all that shares its memory, hold a value of its own type."""
+    _check_write(trace, ref, value)
+    root, link = ref.root or ref, ref
+    trace.read(ref)
+    # Under `no_grad`, the whole tensor keeps its reverse derivatives, and its views follow it.
+    unseen = not torch.is_grad_enabled() and trace.flags[root.value] & trace.reverse
+    root.version += 1
+    while link.root is not None:
+        parent, step, index, _ = link.origin
+        operands = (parent.value, value, *link.place)
+        flags = trace.flags[parent.value] | trace.passed(step, value)
+        # Only an unusual view can refuse a write, so only that pays for finding the line.
+        line = user_line() if any(map(overlaps, step.metas)) else ""
+        whole = trace.record(WriteBack(step, index, line), operands, flags)
+        if not unseen:
+            link.value, link.version, link.seen = value, root.version, whole
+        link, value = parent, whole
+    if unseen:
+        value = trace.record(
+            Relabel(True), (value, root.value), trace.flags_of((value, root.value))
+        )
+    root.value = value
+    trace.outside.written(root)
+    for loan in list(trace.loans):
+        loan.refresh(root)
+
+
+def _check_write(trace: Trace, ref: Ref, value: int) -> None:
+    root, meta = ref.root or ref, ref.meta
+    if trace.flags[value] & trace.mapping & ~root.levels:
+        raise RuntimeError(
+            f"vmap: cannot write a mapped value in place into a tensor that is not mapped (at "
+            f"{user_line()}). Use an out-of-place operation, or create the tensor inside. For a "
+            "batch norm's statistics, call eval() or replace_all_batch_norm_modules_."
+        )
+    if any(step == 0 and size > 1 for size, step in zip(meta.shape, meta.strides, strict=True)):
+        raise RuntimeError(
+            "more than one element of the written-to tensor refers to a single memory "
+            "location. Please clone() the tensor before performing the operation."
+        )
+    real = trace.outside.originals.get(root)
+    if real is not None and trace.requires_grad(ref):
+        check_not_leaf(real)
+
+
+def check_not_leaf(tensor: Tensor) -> None:
+    if torch.is_grad_enabled() and tensor.is_leaf and tensor.requires_grad:
+        raise RuntimeError(
+            "a leaf Variable that requires grad is being used in an in-place operation."
+        )
+
+
 def assign(trace: Trace, target: Tensor, value: Tensor) -> None:
     if not torch.can_cast(value.dtype, target.dtype):
         raise RuntimeError(
@@ -50,7 +104,7 @@ def assign(trace: Trace, target: Tensor, value: Tensor) -> None:
         )
     if value.dtype != target.dtype:
         value = trace.apply(aten._to_copy.default, (value,), {"dtype": target.dtype})
-    trace.write(target, trace.value_of(value))
+    write(trace, trace.ref(target), trace.value_of(value))
 
 
 def rebind(tensor: Tensor, ref: Ref, what: Any) -> None:

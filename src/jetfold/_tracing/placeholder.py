@@ -8,62 +8,157 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from jetfold import _torch
-from jetfold._errors import unsupported, user_line
+from jetfold._errors import AddressError, unsupported, user_line
+from jetfold._tracing.tape import ALIAS, Input
 
 if TYPE_CHECKING:
     from jetfold._tracing.views import Ref
 
 
-class Placeholder(torch.Tensor):
+class _Node:
+    """Stands for the `grad_fn` of a traced tensor. There is no autograd graph to walk."""
+
+    def name(self) -> str:
+        return "TracedBackward"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        remedy = "Use Tensor.register_hook, or a module's register_full_backward_hook."
+        raise unsupported(f"grad_fn.{name} inside a transform", remedy)
+
+
+class Placeholder(_torch.Wrapper):
     ref: Ref
 
-    __torch_function__ = _torch.no_torch_function
-
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise escaped()  # in its own trace, the recorder comes first
+    def refusal(cls) -> Exception:
+        return escaped()  # in its own trace, the recorder comes first
 
-    @property  # type: ignore[override]
+    # These are asked for often, and the function mode would make them slow.
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.ref.meta.size
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.ref.meta.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.ref.meta.device
+
+    @property
+    def layout(self) -> torch.layout:
+        return torch.strided
+
+    def dim(self) -> int:
+        return len(self.ref.meta.shape)
+
+    ndim = property(dim)
+
+    # Autograd's view of it.
+
+    @property
     def requires_grad(self) -> bool:
-        return self.ref.trace.requires_grad(self.ref)
+        trace = self.ref.trace
+        return trace is _torch.state.trace and trace.requires_grad(self.ref)
 
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
         self.requires_grad_(flag)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Placeholder:  # type: ignore[override]
-        self.ref.trace.set_requires_grad(self.ref, requires_grad)
+    def requires_grad_(self, requires_grad: bool = True) -> Placeholder:
+        trace = self.ref.trace
+        if trace is not _torch.state.trace:
+            raise escaped()
+        trace.set_requires_grad(self.ref, requires_grad)
         return self
 
-    @property  # type: ignore[override]
-    def grad_fn(self) -> Any:
-        return self.__dict__.get("context")
+    @property
+    def is_leaf(self) -> bool:
+        if not self.requires_grad:
+            return True
+        trace, value = self.ref.trace, self.ref.value
+        step = trace.values.producer(value)[0][0]
+        return trace.tensors[value].is_leaf if isinstance(step, Input) else step is ALIAS
 
     @property
-    def grad(self) -> None:  # type: ignore[override]
+    def grad_fn(self) -> Any:
+        return vars(self).get("context") or (None if self.is_leaf else _Node())
+
+    @property
+    def grad(self) -> None:
         return None
 
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if value is not None:
+            raise unsupported("setting .grad inside a transform", "Return the gradient instead.")
+
+    # `torch.tensor([x, y])` calls these with both modes switched off.
+
+    def item(self) -> Any:
+        if self.ref.trace is not _torch.state.trace:
+            return super().item()
+        value = self.ref.trace.value(self)
+        with _torch.Suspended():
+            return value.item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.is_floating_point or self.dtype.is_complex or self.shape.numel() != 1:
+            raise TypeError("only integer tensors of a single element can be converted to an index")
+        return int(self.item())
+
+    # What needs memory.
+
+    def _has_value(self) -> bool:
+        return self.ref.trace is _torch.state.trace and self.ref.trace.has_value(self)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:
-        ref = self.ref
-        if ref.trace is _torch.state.trace and ref.trace.has_value(self):
-            value = ref.trace.value(self)
+        if self._has_value():
+            value = self.ref.trace.value(self)
             with _torch.Suspended():
                 return repr(value)
-        return f"traced_tensor(shape={list(ref.meta.shape)}, dtype={ref.meta.dtype})"
+        return f"traced_tensor(shape={list(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, spec: str) -> str:
-        if self.ref.meta.shape == () and (spec or self.ref.trace.has_value(self)):
+        if not self.shape and (spec or self._has_value()):
             return format(self.item(), spec)
         return repr(self)
+
+    def as_subclass(self, cls: Any) -> Any:
+        """A traced tensor has only one class."""
+        return torch.ops.aten.alias.default(self)
+
+    def __copy__(self) -> torch.Tensor:
+        return self.detach()
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise unsupported("pickling a tensor inside a transform", "Return it, and save it then.")
+        if self.ref.trace is not _torch.state.trace:
+            raise escaped()
+        value = self.ref.trace.value(self, "saving a tensor")
+        with _torch.Suspended():
+            return value.clone().__reduce_ex__(protocol)
 
     def data_ptr(self) -> int:
-        raise unsupported("the address of a traced tensor", "Use a custom operator.")
+        raise AddressError(
+            f"jetfold does not support the address of a traced tensor (at {user_line()}). "
+            "Take it in the forward of a custom autograd.Function, or in a custom operator."
+        )
 
 
 def placeholder(ref: Ref) -> Placeholder:
@@ -79,6 +174,6 @@ def placeholder(ref: Ref) -> Placeholder:
 def escaped() -> RuntimeError:
     return RuntimeError(
         f"a tensor from inside a jetfold transform was used outside it (at {user_line()}): after "
-        "the vmap that mapped it, after a call that failed, in another thread, or in a custom "
-        "backward or hook that did not save it. Return it from the function instead."
+        "the vmap that mapped it, in another thread, or in a hook or backward rule that found it "
+        "in a global. Return it from the function, or save it on ctx."
     )

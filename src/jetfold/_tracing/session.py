@@ -1,18 +1,20 @@
 """One outermost call: record the function, hand its tape over, and put the results in place."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from jetfold import _lowerings, _torch
+from jetfold._errors import unsupported
 from jetfold._tracing import custom, functions, sparse
 from jetfold._tracing.dispatch import Recorder
 from jetfold._tracing.placeholder import Placeholder
-from jetfold._tracing.tape import ALIAS, Job, Tape
-from jetfold._tracing.trace import EXTERNAL, Trace
+from jetfold._tracing.tape import ALIAS, EXTERNAL, Job, Tape, dense
+from jetfold._tracing.trace import Trace
 from jetfold._tracing.views import Ref
 
 
@@ -39,42 +41,67 @@ class Session:
 
     def __init__(self, trace: Trace, body: Callable[[Trace], Any]) -> None:
         _prepare()
+        if _torch.is_inside_func():
+            what = "being called inside a transform of torch.func"
+            raise unsupported(what, "Use jetfold's transform for the outer one too.")
         caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # its cache would keep placeholders
         try:
-            with _torch.Recording(trace, functions.Interceptor(trace), Recorder(trace)):
-                self.leaves, self.spec, _ = sparse.trees.spread(*flatten(body(trace)))
-                self.slots = [
-                    i
-                    for i, x in enumerate(self.leaves)
-                    if type(x) is Placeholder or (trace.once and isinstance(x, Tensor))
-                ]
-                outputs = [trace.value_of(self.leaves[i]) for i in self.slots]
-                for i in self.slots:
-                    self.leaves[i] = None
-                self.targets = list(trace.mutated.values())
-                outputs += [ref.value for ref in trace.mutated]
-                self.errors = [error for _, error in trace.checks]
-                outputs += [value for value, _ in trace.checks]
-                live = [x for reference in trace.issued if (x := reference()) is not None]
-                live = [x for x in live if not trace.flags[x.ref.value] & trace.closed]
-                real = [_as_input(trace, x.ref) for x in live]
-                self.aliases = [(x, t) for x, t in zip(live, real, strict=True) if t is not None]
-                self.escaped = [x for x, t in zip(live, real, strict=True) if t is None]
-                outputs += [trace.read(x.ref) for x in self.escaped]
-                self.escaped_sparse = trace.issued_sparse
-                self.sparse_inputs = list(trace.sparse_inputs.values())
-            self.job = self._job(trace, outputs)
-            self.draws = (
-                [(list(trace.tensors).index(v), sampler) for v, sampler in trace.draws]
-                if trace.once
-                else []
-            )
+            with (
+                _torch.func_detour,
+                _torch.Recording(trace, functions.Interceptor(trace), Recorder(trace)),
+            ):
+                outputs = self._results(trace, body(trace))
+            self._conclude(trace, outputs)
+        except Exception:
+            with contextlib.suppress(Exception):
+                self._salvage(trace)
+            raise
         finally:
             torch.set_autocast_cache_enabled(caching)
             if _torch.autocast_is_on():
                 torch.clear_autocast_cache()
             trace.release()
+
+    def _results(self, trace: Trace, tree: Any) -> list[int]:
+        self.leaves, self.spec, _ = sparse.trees.spread(*flatten(tree))
+        self.slots = [
+            i
+            for i, x in enumerate(self.leaves)
+            if type(x) is Placeholder or (trace.once and isinstance(x, Tensor))
+        ]
+        outputs = [trace.value_of(self.leaves[i]) for i in self.slots]
+        for i in self.slots:
+            self.leaves[i] = None
+        return outputs
+
+    def _conclude(self, trace: Trace, outputs: list[int]) -> None:
+        trace.reclaim()
+        self.targets = list(trace.outside.mutated.values())
+        outputs += [ref.value for ref in trace.outside.mutated]
+        self.errors = [error for _, error in trace.checks]
+        outputs += [value for value, _ in trace.checks]
+        live = [x for reference in trace.issued if (x := reference()) is not None]
+        live = [x for x in live if not trace.flags[x.ref.value] & trace.closed]
+        holders = {x.ref: x for x in live}
+        bases = [_base_of(trace, x.ref, holders) for x in live]
+        self.aliases = [(x, *base) for x, base in zip(live, bases, strict=True) if base]
+        self.escaped = [x for x, base in zip(live, bases, strict=True) if not base]
+        outputs += [trace.read(x.ref) for x in self.escaped]
+        self.escaped_sparse = trace.issued_sparse
+        self.sparse_inputs = list(trace.sparse_inputs.values())
+        self.job = self._job(trace, outputs)
+        places = {value: i for i, value in enumerate(trace.tensors)} if trace.once else {}
+        self.draws = [(places[v], sampler) for v, sampler in trace.draws if trace.once]
+
+    def _salvage(self, trace: Trace) -> None:
+        """The function failed. Its writes so far still happen, and what it cached stays usable."""
+        trace.checks.clear()
+        if trace.once:
+            trace.outside.mutated.clear()
+        self._conclude(trace, self._results(trace, ()))
+        job = self.job._replace(tensors=self.protected(self.job.tensors, self.targets))
+        self.finish(trace.run(job) if job.tape.outputs else [], self.targets)
 
     def _job(self, trace: Trace, outputs: list[int]) -> Job:
         known = () if trace.once else tuple(sorted(trace.values.heavy))
@@ -111,10 +138,13 @@ class Session:
 
     def release_escaped(self, values: Sequence[Tensor]) -> None:
         """Turn the placeholders that the function left behind into ordinary tensors."""
-        for tensor, value in (*zip(self.escaped, values, strict=True), *self.aliases):
-            del tensor.ref
-            tensor.__dict__.pop("context", None)
-            _torch.become(tensor, value.view_as(value) if value.requires_grad else value.detach())
+        for tensor, value in zip(self.escaped, values, strict=True):
+            _turn_into(tensor, value)
+        for tensor, base, views in self.aliases:
+            for _, step, index, tracked in views:
+                with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+                    base = step.unpack(step.application.run([base]))[index]
+            _turn_into(tensor, base)
         self.escaped, self.aliases = [], []
         while self.escaped_sparse:
             if (matrix := self.escaped_sparse.pop()()) is not None:
@@ -125,14 +155,34 @@ class Session:
         del self.job, self.targets
 
 
-def _as_input(trace: Trace, ref: Ref) -> Tensor | None:
-    """The real tensor that a placeholder merely stands for, such as a parameter set on a module."""
-    value = trace.read(ref)
+def _turn_into(tensor: Placeholder, value: Tensor) -> None:
+    attributes = vars(tensor)
+    del attributes["ref"]
+    attributes.pop("context", None)
+    if _torch.unmark_parameter(tensor):  # a module was built inside the function
+        _torch.become(tensor, nn.Parameter(value.detach(), value.is_floating_point()))
+    else:
+        _torch.become(tensor, value.view_as(value) if value.requires_grad else value.detach())
+
+
+def _base_of(
+    trace: Trace, ref: Ref, holders: dict[Ref, Placeholder]
+) -> tuple[Tensor, list[Any]] | None:
+    """The tensor whose memory a placeholder shares after the call, and the views between them."""
+    views: list[Any] = []
+    while ref.root is not None:
+        if ref.place or trace.once:
+            return None
+        views.insert(0, ref.origin)
+        ref = ref.origin[0]
+    if (tensor := trace.outside.originals.get(ref)) is not None and not trace.once:
+        return tensor, views
+    value = ref.value
     while (entry := trace.values.producer(value)[0])[0] is ALIAS:
         (value,) = entry[1]
     tensor = trace.tensors.get(value)
-    return (
-        tensor
-        if tensor is not None and not trace.mutated and trace.flags[value] & EXTERNAL
-        else None
-    )
+    if tensor is not None and not trace.outside.mutated and trace.flags[value] & EXTERNAL:
+        return (tensor, views) if not views or tensor.stride() == ref.meta.strides else None
+    if views and ref in holders and ref.meta is dense(ref.meta.type):
+        return holders[ref], views
+    return None

@@ -4,17 +4,23 @@ A signature is worked out once. It tries the lowering, and runs PyTorch's kernel
 PyTorch's own errors, dtypes, strides and aliasing. Later calls only look it up.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._errors import UnsupportedError
+from jetfold._errors import UnsupportedError, unsupported
 from jetfold._graph import Node, ancestors, leaf
-from jetfold._tracing.tape import Meta, Step, dense, intern
+from jetfold._tracing.replay import Replayer, is_large_product
+from jetfold._tracing.tape import NUMBERS, Meta, Step, dense, intern
+
+if TYPE_CHECKING:
+    from jetfold._tracing.trace import Trace
 
 _REAL_PROBE = 1 << 21
 """Up to this many elements the real kernel is tried: meta kernels check less, and import Dynamo."""
@@ -97,6 +103,35 @@ class Application(NamedTuple):
         return self.run(operands, **({"device": "meta"} if meta and takes_device else {})), operands
 
 
+def application_of(
+    trace: Trace, op: Any, args: Any, kwargs: Any, numbers: tuple[int, ...] = ()
+) -> Application:
+    """`numbers` are the positions where a Python number is an operand, as tensors are."""
+    operands: list[Any] = []
+
+    def template(arg: Any, position: int = -1) -> Any:
+        if isinstance(arg, list | tuple):
+            return tuple(template(item) for item in arg)
+        if isinstance(arg, torch.Tensor):
+            operands.append(trace.ref(arg).meta)
+        elif position in numbers and type(arg) in NUMBERS and arg == arg != 0:
+            operands.append(arg)
+        else:
+            return arg
+        return Slot(len(operands) - 1)
+
+    positional = tuple(template(arg, position) for position, arg in enumerate(args))
+    return Application(op, positional, {k: template(v) for k, v in kwargs.items()}, operands)
+
+
+def check_plain(tensor: torch.Tensor) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        kind = (
+            "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
+        )
+        raise unsupported(f"a {kind} tensor here", "Convert it to a dense tensor outside.")
+
+
 def _zeros(like: Meta, meta: bool) -> torch.Tensor:
     if meta:
         return torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device="meta")
@@ -106,13 +141,17 @@ def _zeros(like: Meta, meta: bool) -> torch.Tensor:
 
 
 class Signature(Step):
-    __slots__ = ("application", "count", "function", "heavy", "layout", "metas", "single", "view")
+    __slots__ = (
+        *("application", "count", "function", "heavy", "layout", "metas", "replayer"),
+        *("single", "view"),
+    )
 
     def __init__(
         self, application: Application, function: Callable[..., Any], result: Any, view: bool
     ) -> None:
         """`result` is the operation's result, with a `Meta` for each tensor."""
         self.application, self.function, self.view, self.heavy = application, function, view, False
+        self.replayer: Replayer | None = None
         self.single = isinstance(result, Meta)
         self.layout = _torch.tree_flatten(result)
         self.metas = [item for item in self.layout[0] if isinstance(item, Meta)]
@@ -149,6 +188,8 @@ class Signature(Step):
     def replay(self, operands: Sequence[Any]) -> Sequence[torch.Tensor] | None:
         if not isinstance(self.application.op, _torch.OpOverload):
             return None
+        if self.replayer is not None:
+            return self.replayer(operands)
         if self.view and operands[0].stride() != self.application.operands[0].strides:
             operands = [operands[0].contiguous()]  # any `view` of a contiguous tensor exists
         return self.unpack(self.application.run(operands))
@@ -160,6 +201,7 @@ def metas_of(result: Any, device: torch.device) -> Any:
     def describe(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return x
+        check_plain(x)
         return intern(x.shape, x.stride(), x.dtype, device if x.is_meta else x.device)
 
     return _torch.tree_map(describe, result)
@@ -198,6 +240,8 @@ def lowered(application: Application, lowering: Callable[..., Any]) -> Signature
         metas = _torch.tree_map(lambda x: dense(x.type) if isinstance(x, Node) else x, result)
         signature = Signature(application, function, metas, view=False)
     signature.heavy = any(node.op.flops is not None for node in ancestors(nodes))
+    if is_aten and is_large_product(nodes) and all(type(x) is Meta for x in application.operands):
+        signature.replayer = Replayer(lambda operands: signature.lower(operands, 0))
     return signature
 
 

@@ -13,17 +13,22 @@ from jetfold import _primitives as p
 from jetfold._graph import NOMINAL, Graph, Node, Primitive, Shape, Type, leaf, source, substitute
 from jetfold._transforms.staged import ELEMENT, MAPPED
 
+AUTOGRAD = 1
+"""A value's flag for PyTorch's own autograd, which is a reverse level around all of ours."""
+EXTERNAL = 2
+"""The flag of values that depend on a tensor from outside, which may differ in the next call."""
+
 
 class Meta:
     """What Python can see of a tensor besides its values. Interned, so it hashes by identity."""
 
-    __slots__ = ("device", "dtype", "shape", "strides", "type")
+    __slots__ = ("device", "dtype", "shape", "size", "strides", "type")
 
     def __init__(
         self, shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.shape, self.strides, self.dtype, self.device = shape, strides, dtype, device
-        self.type = Type(shape, dtype, device)
+        self.type, self.size = Type(shape, dtype, device), torch.Size(shape)
 
 
 _metas: dict[tuple[Any, ...], Meta] = {}

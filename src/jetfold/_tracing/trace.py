@@ -1,6 +1,5 @@
 """The recorder: the tape of one outermost call, and the transforms that are open on it."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,22 +9,16 @@ import torch
 from torch import Tensor
 
 from jetfold import _torch
-from jetfold._errors import BatchedValueError, FallbackWarning, unsupported, user_line
-from jetfold._graph import NOMINAL
+from jetfold._errors import BatchedValueError, unsupported, user_line
 from jetfold._lowerings.registry import LOWERINGS
 from jetfold._tracing import tape
-from jetfold._tracing.fallback import Fallback, fallback
+from jetfold._tracing.fallback import announce, fallback
+from jetfold._tracing.outside import Outside
 from jetfold._tracing.placeholder import Placeholder, escaped, placeholder
-from jetfold._tracing.signature import Application, Signature, Slot, lowered
-from jetfold._tracing.tape import NUMBERS, Entry, Input, Job, Meta, Staged, Step
+from jetfold._tracing.signature import Signature, application_of, lowered
+from jetfold._tracing.tape import AUTOGRAD, EXTERNAL, NUMBERS, Entry, Input, Job, Meta, Step
 from jetfold._tracing.values import Values
-from jetfold._tracing.views import Ref, WriteBack, overlaps
-from jetfold._transforms.staged import MAPPED
-
-AUTOGRAD = 1
-"""The bit of PyTorch's own autograd, which is a reverse level around all of ours."""
-EXTERNAL = 2
-"""The bit of values that depend on a tensor from outside, which may differ in the next call."""
+from jetfold._tracing.views import Ref
 
 _signatures: dict[tuple[Any, ...], Signature | None] = {}
 _DETACH = torch.ops.aten.detach.default
@@ -41,20 +34,22 @@ class Level:
     randomness: str = "error"
     at_run_time: bool = False
     """The size is not part of the tape."""
+    lasting: bool = False
+    """The derivative is taken after the trace has ended, as an outermost `vjp`'s is."""
     sources: list[int] = field(default_factory=list)
 
 
 class Trace:
     def __init__(self, run: Callable[[Job], list[Tensor]], once: str | None = None) -> None:
         """`once` names the caller if the tape will be replayed without tracing again."""
-        self.once = once
+        self.run, self.once = run, once
         self.entries: list[Entry] = []
         self.flags: list[int] = []
         self.tensors: dict[int, Tensor] = {}
         self.numbers: dict[int, float] = {}
         self.lines: list[str] | None = None
-        self.captured: dict[int, tuple[Ref, Tensor]] = {}
-        self.mutated: dict[Ref, Tensor] = {}
+        self.loans: list[Any] = []
+        """The values that NumPy holds, and may write to."""
         self.issued: list[weakref.ref[Placeholder]] = []
         self.issued_sparse: list[weakref.ref[Any]] = []
         self.sparse_inputs: dict[tuple[int, bool], Any] = {}
@@ -70,17 +65,20 @@ class Trace:
         self.chunk: int | None = None
         self.reverse, self.forward, self.mapping, self.closed = AUTOGRAD, 0, 0, 0
         self.next_bit = 4
+        self.linear = 0
+        """The bit of values that Python must not read, because a rule must be linear in them."""
+        self.requiring: set[Ref] = set()
+        """While a custom Function's `forward` is traced, the arguments that require gradients."""
         self.differentiable = torch.is_grad_enabled()
         self.inference = torch.is_inference_mode_enabled()
-        self.values = Values(self, run)
+        self.values, self.outside = Values(self), Outside(self)
 
     def release(self) -> None:
         """Drop the user's tensors now, and not when the cycles through this trace are collected."""
-        for held in (self.tensors, self.captured, self.mutated, self.values.computed):
-            held.clear()
-        self.entries, self.issued, self.draws = [], [], []
+        self.tensors.clear()
+        self.entries, self.issued, self.draws, self.loans = [], [], [], []
         self.sparse_inputs = {}
-        del self.values
+        del self.values, self.outside
 
     # The tape
 
@@ -116,8 +114,7 @@ class Trace:
 
     def input(self, tensor: Tensor, flags: int = EXTERNAL, sample: Meta | None = None) -> Ref:
         """Make a real tensor an input. With `sample`, the outermost `vmap` maps it."""
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise unsupported(f"a {tensor.layout} tensor here", "Convert it to a dense tensor.")
+        tensor = self.outside.admit(tensor)
         if tensor.requires_grad and self.differentiable:
             flags |= AUTOGRAD
         meta = sample or tape.meta_of(tensor)
@@ -129,64 +126,14 @@ class Trace:
         """A placeholder for a real tensor, to which writes go through."""
         return placeholder(self.ref(tensor))
 
-    # Reading and writing
+    # Reading
 
     def ref(self, tensor: Tensor) -> Ref:
         if type(tensor) is Placeholder:
             if tensor.ref.trace is not self:
                 raise escaped()
             return tensor.ref
-        if self.mutated:
-            self.flush_aliases(tensor)
-        found = self.captured.get(id(tensor))
-        if found is not None and not (found[0].version == 0 and self._rewritten(found[0], tensor)):
-            return found[0]
-        with _torch.Unobserved():
-            # Memory that NumPy shares can change behind our back, so each use reads it afresh.
-            shared = not (self.once or tensor.requires_grad) and _is_foreign(tensor)
-            if shared:
-                with _torch.Suspended():
-                    copy = tensor.clone()
-            ref = self.input(copy if shared else tensor)
-        ref.levels = 0
-        self.captured[id(tensor)] = (ref, tensor)
-        return ref
-
-    def _rewritten(self, ref: Ref, tensor: Tensor) -> bool:
-        snapshot = self.tensors.get(ref.value, tensor)
-        if snapshot is tensor:
-            return False
-        with _torch.Suspended():
-            return not torch.equal(snapshot, tensor)
-
-    def flush_aliases(self, tensor: Tensor, itself: bool = False) -> None:
-        """Before a real tensor is read, carry out the pending writes to memory that it shares."""
-        with _torch.Unobserved():
-            storage = _torch.storage_id(tensor)
-            pending = [
-                (ref, target)
-                for ref, target in self.mutated.items()
-                if (itself or target is not tensor) and _torch.storage_id(target) == storage
-            ]
-        for ref, target in pending:
-            if self.once or self.flags[ref.value] & (self.reverse | self.forward | self.mapping):
-                what = "reading a tensor that shares memory with one changed inside the transform"
-                raise unsupported(what, "Take the view inside the function, or clone the tensor.")
-            new = self.values.of(ref.value)
-            self.snapshot(target)
-            with _torch.Suspended():
-                target.copy_(new)
-            del self.mutated[ref]
-
-    def snapshot(self, tensor: Tensor) -> None:
-        """Real memory is about to change: the uses recorded so far keep its present values."""
-        with _torch.Suspended(), _torch.ordinary_dispatch():
-            storage = _torch.storage_id(tensor)
-            for value, old in self.tensors.items():
-                if _torch.storage_id(old) == storage:
-                    with torch.set_grad_enabled(self.differentiable):
-                        self.tensors[value] = old.clone()
-                    self.values.forget_aliases(storage)
+        return self.outside.ref(tensor)
 
     def read(self, ref: Ref) -> int:
         """The value that a tensor holds now."""
@@ -199,80 +146,35 @@ class Trace:
             for link in reversed(stale):
                 parent, step, index, tracked = link.origin
                 if link.seen != parent.value:
-                    flags = self._passed(step, parent.value) | self.flags_of(link.place)
+                    flags = self.passed(step, parent.value) | self.flags_of(link.place)
                     value = self.record(step, (parent.value, *link.place), flags)
                     link.value = value + index if tracked else self.untracked(value + index)
                 link.seen, link.version = parent.value, root.version
         return ref.value
 
-    def _passed(self, view: Signature, value: int) -> int:
+    def passed(self, view: Signature, value: int) -> int:
+        """The flags of a view of a value."""
         flags = self.flags[value]
         return flags & ~(self.reverse | self.forward) if view.detaches else flags
 
+    def reclaim(self) -> None:
+        """Take over what NumPy has written."""
+        loans, self.loans = self.loans, []
+        self.loans = [loan for loan in loans if loan.reclaim()]
+
     def value_of(self, tensor: Tensor) -> int:
+        if self.loans:
+            self.reclaim()
         value = self.read(self.ref(tensor))
         if self.flags[value] & self.closed:
             raise escaped()
         return value
 
-    def write(self, tensor: Tensor, value: int) -> None:
-        """Make a tensor, and all that shares its memory, hold a value of its own type."""
-        ref = self.ref(tensor)
-        root, old = ref.root or ref, self.read(ref)
-        if self.flags[value] & self.mapping & ~root.levels:
-            raise RuntimeError(
-                "vmap: cannot write a mapped value in place into a tensor that is not mapped "
-                f"(at {user_line()}). Use an out-of-place operation, or create the tensor inside."
-            )
-        if any(
-            step == 0 and size > 1
-            for size, step in zip(ref.meta.shape, ref.meta.strides, strict=True)
-        ):
-            raise RuntimeError(
-                "more than one element of the written-to tensor refers to a single memory "
-                "location. Please clone() the tensor before performing the operation."
-            )
-        real = None
-        if root.version == 0 or root not in self.mutated:
-            real = (
-                next((t for r, t in self.captured.values() if r is root), None)
-                if root.value in self.tensors or root.version
-                else None
-            )
-        if real is not None:
-            if real.is_leaf and self.requires_grad(ref) and torch.is_grad_enabled():
-                raise RuntimeError(
-                    "a leaf Variable that requires grad is being used in an in-place operation."
-                )
-            self.mutated[root] = real
-            self._release_aliases(real)
-        if not torch.is_grad_enabled() and self.flags[old] & self.reverse:
-            value = self.record(tape.Relabel(True), (value, old), self.flags_of((value, old)))
-        root.version += 1
-        while ref.root is not None:
-            parent, step, index, _ = ref.origin
-            ref.value, ref.version = value, root.version
-            operands = (parent.value, value, *ref.place)
-            flags = self.flags[parent.value] | self._passed(step, value)
-            value = ref.seen = self.record(WriteBack(step, index, _line_for(step)), operands, flags)
-            ref = parent
-        ref.value = value
-
-    def _release_aliases(self, real: Tensor) -> None:
-        """Other tensors on the same memory are read afresh, after the write has been flushed."""
-        with _torch.Unobserved():
-            storage = _torch.storage_id(real)
-            for key, (ref, other) in list(self.captured.items()):
-                if (
-                    other is not real
-                    and ref not in self.mutated
-                    and _torch.storage_id(other) == storage
-                ):
-                    del self.captured[key]
-
     def requires_grad(self, ref: Ref) -> bool:
         inexact = ref.meta.dtype.is_floating_point or ref.meta.dtype.is_complex
-        return inexact and bool(self.flags[self.read(ref)] & self.reverse)
+        return inexact and (
+            bool(self.flags[self.read(ref)] & self.reverse) or ref in self.requiring
+        )
 
     def varies(self, tensor: Tensor) -> bool:
         """Whether an open derivative depends on a tensor."""
@@ -328,7 +230,7 @@ class Trace:
             raise escaped()
         step: Step = signature
         if fall:
-            step = self._announce(signature, flags)
+            step = announce(self, signature, flags)
         elif op is _DETACH:
             flags &= ~(self.reverse | self.forward)
         first = self.record(step, tuple(operands), flags)
@@ -337,17 +239,13 @@ class Trace:
         for index, meta in enumerate(signature.metas):
             ref = Ref(self, first + index if tracked else self.untracked(first + index), meta)
             if signature.view:
-                parent = (
-                    next(x for x in _torch.tree_flatten(args)[0] if isinstance(x, Tensor))
-                    if not isinstance(args[0], Tensor)
-                    else args[0]
-                )
+                parent = args[0] if isinstance(args[0], Tensor) else _only_tensor(args)
                 ref.view_of(self.ref(parent), signature, index, operands[0], tracked)
             results.append(placeholder(ref))
         return results[0] if signature.single else signature.pack(results)
 
     def _encode(self, arg: Any, operands: list[int]) -> Any:
-        """An argument's part of a signature's key. It tells 1, 1.0 and True apart, and -0.0 from 0.0."""
+        """An argument's part of a key. It tells 1, 1.0 and True apart, and -0.0 from 0.0."""
         if isinstance(arg, Tensor):
             ref = self.ref(arg)
             operands.append(self.read(ref))
@@ -359,7 +257,7 @@ class Trace:
     def _learn(
         self, key: Any, op: Any, args: Any, kwargs: Any, numbers: tuple[int, ...], fall: bool
     ) -> Signature | None:
-        application = self.application(op, args, kwargs, numbers)
+        application = application_of(self, op, args, kwargs, numbers)
         with _torch.Suspended():
             if fall:
                 signature: Signature | None = fallback(application)
@@ -369,39 +267,6 @@ class Trace:
             _signatures.clear()
         _signatures[key] = signature
         return signature
-
-    def application(
-        self, op: Any, args: Any, kwargs: Any, numbers: tuple[int, ...] = ()
-    ) -> Application:
-        operands: list[Any] = []
-
-        def template(arg: Any, position: int = -1) -> Any:
-            if isinstance(arg, list | tuple):
-                return tuple(template(item) for item in arg)
-            if isinstance(arg, Tensor):
-                operands.append(self.ref(arg).meta)
-            elif position in numbers and type(arg) in NUMBERS and arg == arg != 0:
-                operands.append(arg)
-            else:
-                return arg
-            return Slot(len(operands) - 1)
-
-        positional = tuple(template(arg, position) for position, arg in enumerate(args))
-        return Application(op, positional, {k: template(v) for k, v in kwargs.items()}, operands)
-
-    def _announce(self, signature: Signature, flags: int) -> Step:
-        op, line = signature.application.op, user_line()
-        if flags & (self.reverse | self.forward | self.mapping):
-            self.fallbacks.append(str(op))
-            file, _, number = line.rpartition(":")
-            message = (
-                f"jetfold has no rule for {op} (at {line}), so it uses PyTorch's reverse formula "
-                "and a loop over samples. That is slow, and no more right than the formula."
-            )
-            warnings.warn_explicit(
-                message, FallbackWarning, file, int(number) if file else 0, registry=_warned
-            )
-        return Fallback(signature, line, signature.count)
 
     # Values
 
@@ -415,7 +280,8 @@ class Trace:
         if self.flags[value] & self.mapping:
             raise BatchedValueError(
                 f"vmap does not support {what} (at {user_line()}), because that differs from "
-                "sample to sample. Use torch.where or a mask of fixed size instead."
+                "sample to sample. Use tensor operations instead: torch.where, torch.stack, or a "
+                "mask of fixed size."
             )
         return self.evaluate(value, what)
 
@@ -423,6 +289,9 @@ class Trace:
         if self.once and self.flags[value] & EXTERNAL:
             remedy = f"Use torch.where, or move this line out of {self.once}."
             raise unsupported(f"{what} under {self.once}, which traces only once", remedy)
+        if self.flags[value] & self.linear:
+            what = "forward mode through a backward rule that reads its gradient's values"
+            raise unsupported(what, "Give the Function a jvp, or use reverse mode.")
         return self.values.of(value)
 
     def require(self, condition: Tensor, error: Exception) -> None:
@@ -436,9 +305,12 @@ class Trace:
 
     # Levels
 
-    def open(self, kind: Literal["reverse", "forward", "map"], **options: Any) -> Level:
-        level = Level(kind, self.next_bit, **options)
+    def new_bit(self) -> int:
         self.next_bit <<= 1
+        return self.next_bit >> 1
+
+    def open(self, kind: Literal["reverse", "forward", "map"], **options: Any) -> Level:
+        level = Level(kind, self.new_bit(), **options)
         self.levels.append(level)
         self._toggle(level)
         return level
@@ -457,40 +329,6 @@ class Trace:
     def maps(self) -> list[Level]:
         return [level for level in self.levels if level.kind == "map"]
 
-    def sample(self, level: Level, stacked: Tensor, flags: int = EXTERNAL) -> Placeholder:
-        """One sample along the first axis."""
-        with _torch.Unobserved():
-            whole = stacked.ref.meta if type(stacked) is Placeholder else tape.meta_of(stacked)
-            meta = tape.dense(whole.type.with_shape(whole.shape[1:]), whole.strides[1:])
-            if level.at_run_time:
-                ref = self.input(stacked, flags | level.bit, meta)
-            else:
-                value = self.value_of(stacked)
-                ref = Ref(
-                    self, self.record(tape.SAMPLE, (value,), self.flags[value] | level.bit), meta
-                )
-        level.sources.append(ref.value)
-        return placeholder(ref)
 
-    def stack(self, level: Level, values: Sequence[int]) -> list[int]:
-        """Some values for all of a level's samples, along a new first axis."""
-        if not values:
-            return []
-        outermost = level is self.maps[0] and not level.at_run_time
-        params = (("size", NOMINAL if level.at_run_time else level.size), ("tiled", outermost))
-        step = Staged(MAPPED, len(values), len(level.sources), len(values), params)
-        first = self.record(step, (*values, *level.sources), 0)
-        self.flags[first:] = [self.flags[value] & ~level.bit for value in values]
-        return list(range(first, first + len(values)))
-
-
-_warned: dict[Any, Any] = {}
-
-
-def _is_foreign(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.untyped_storage().resizable()
-
-
-def _line_for(view: Signature) -> str:
-    """Only an unusual view can refuse a write, so only that pays for finding the line."""
-    return user_line() if any(map(overlaps, view.metas)) else ""
+def _only_tensor(args: Sequence[Any]) -> Tensor:
+    return next(x for x in _torch.tree_flatten(args)[0] if isinstance(x, Tensor))

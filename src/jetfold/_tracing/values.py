@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from jetfold import _torch
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 class Values:
     """Ordinary steps are replayed on PyTorch's kernels. A transform is cut out and compiled."""
 
-    def __init__(self, trace: Trace, run: Callable[[Job], list[Tensor]]) -> None:
-        self.trace, self.run = trace, run
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
         self.computed: dict[int, Any] = {}
         self.heavy: list[int] = []
         self._producers: list[tuple[Entry, int]] = []
@@ -53,9 +53,11 @@ class Values:
         """Compute a value, or name the values that must come first."""
         (step, operands), first = self.producer(value)
         computed = self.computed
-        if isinstance(step, Input | Number):
-            given = self.trace.tensors if isinstance(step, Input) else self.trace.numbers
-            computed[value] = given[value].detach() if isinstance(step, Input) else given[value]
+        if isinstance(step, Input):
+            computed[value] = self.trace.tensors[value].detach()
+            return []
+        if isinstance(step, Number):
+            computed[value] = self.trace.numbers[value]
             return []
         results = None
         if not isinstance(step, Staged):
@@ -67,7 +69,8 @@ class Values:
             inside, outside = self._region(first)
             if missing := [operand for operand in outside if operand not in computed]:
                 return missing
-            results = self.run(self._job(inside, outside))
+            with torch.no_grad():
+                results = self.trace.run(self._job(inside, outside))
         computed.update(enumerate(results, first))
         if step.heavy:
             self.heavy += range(first, first + step.count)

@@ -44,7 +44,8 @@ def _pick(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
     return [item for item, flag in zip(items, flags, strict=False) if flag]
 
 
-def _spread(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+def spread(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    """The items at the places that are flagged, and `None` at the others."""
     remaining = iter(items)
     return [next(remaining) if flag else None for flag in flags]
 
@@ -70,7 +71,7 @@ class _Derivative:
         primals, vectors = args[: len(self.inputs)], args[len(self.inputs) :]
 
         def restricted(*xs: Tensor) -> list[Tensor]:
-            filled = zip(_spread(xs, self.inputs), primals, strict=True)
+            filled = zip(spread(xs, self.inputs), primals, strict=True)
             return _pick(self.inner(*(old if x is None else x for x, old in filled)), self.outputs)
 
         transform = self.engine.jvp if self.forward else self.engine.vjp
@@ -112,14 +113,14 @@ def _opaque_jvp(node: Node, tangents: Tangents) -> Tangents:
     inputs, outputs = _present(tangents), tuple(part.inexact for part in node.unpack())
     call = _Derivative(node.params["call"], True, inputs, outputs)
     args = [*node.args, *_pick(tangents, inputs)]
-    return _spread(opaque(call, args, _pick(node.parts, outputs)), outputs)
+    return spread(opaque(call, args, _pick(node.parts, outputs)), outputs)
 
 
 def _opaque_pullback(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
     outputs = _present(cotangents)
     call = _Derivative(node.params["call"], False, tuple(wanted), outputs)
     types = [arg.type for arg in _pick(node.args, wanted)]
-    return _spread(opaque(call, [*node.args, *_pick(cotangents, outputs)], types), wanted)
+    return spread(opaque(call, [*node.args, *_pick(cotangents, outputs)], types), wanted)
 
 
 def _opaque_batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> list[Node]:
@@ -166,7 +167,7 @@ def _custom_jvp(node: Node, tangents: Tangents) -> Tangents | None:
         return list(tangents) if call is None else None
     maps = [_pick(mapped[1:], present) for mapped in node.params["maps"]]
     types = _pick(node.parts, wanted)
-    return _spread(_apply_rule(node, call, _pick(tangents, present), maps, types), wanted)
+    return spread(_apply_rule(node, call, _pick(tangents, present), maps, types), wanted)
 
 
 def _custom_pullback(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
@@ -184,7 +185,7 @@ def _custom_pullback(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -
         sum_(result, [axis for axis, mapped in enumerate(reversed(maps)) if not mapped[i]])
         for i, result in zip(indices, results, strict=True)
     ]
-    return [None, *_spread(totals, wanted)]
+    return [None, *spread(totals, wanted)]
 
 
 def _custom_batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Node:

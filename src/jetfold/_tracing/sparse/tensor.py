@@ -169,7 +169,7 @@ def split(matrix: Tensor, differentiable: bool = True) -> tuple[Structure, Tenso
             structure, values = _split_real(matrix, differentiable and trace.differentiable)
             # Indices are often NumPy's. The trace would copy those, and lose the pattern's cache.
             for index in structure.indices:
-                trace.captured[id(index)] = trace.input(index), index
+                trace.outside.captured[id(index)] = trace.input(index), index
         trace.sparse_inputs[key] = Source(matrix, differentiable, structure, values)
     source: Source = trace.sparse_inputs[key]
     return source.structure, source.values

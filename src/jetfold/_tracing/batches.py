@@ -1,0 +1,58 @@
+"""Between a batch and its samples: the ways into and out of an open `vmap`."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from jetfold import _torch
+from jetfold._graph import NOMINAL
+from jetfold._tracing import tape
+from jetfold._tracing.placeholder import Placeholder, placeholder
+from jetfold._tracing.trace import Level, Trace
+from jetfold._tracing.views import Ref
+from jetfold._transforms.staged import MAPPED
+
+
+def sample(trace: Trace, level: Level, stacked: Tensor) -> Placeholder:
+    """One sample along the first axis."""
+    with _torch.Unobserved():
+        whole = stacked.ref.meta if type(stacked) is Placeholder else tape.meta_of(stacked)
+        meta = tape.dense(whole.type.with_shape(whole.shape[1:]), whole.strides[1:])
+        if level.at_run_time:
+            ref = trace.input(stacked, tape.EXTERNAL | level.bit, meta)
+        else:
+            value = trace.value_of(stacked)
+            value = trace.record(tape.SAMPLE, (value,), trace.flags[value] | level.bit)
+            ref = Ref(trace, value, meta)
+    level.sources.append(ref.value)
+    return placeholder(ref)
+
+
+def stack(trace: Trace, level: Level, values: Sequence[int]) -> list[int]:
+    """Some values for all of a level's samples, along a new first axis."""
+    if not values:
+        return []
+    outermost = level is trace.maps[0] and not level.at_run_time
+    params = (("size", NOMINAL if level.at_run_time else level.size), ("tiled", outermost))
+    step = tape.Staged(MAPPED, len(values), len(level.sources), len(values), params)
+    first = trace.record(step, (*values, *level.sources), 0)
+    trace.flags[first:] = [trace.flags[value] & ~level.bit for value in values]
+    return list(range(first, first + len(values)))
+
+
+def physical(trace: Trace, tensor: Tensor, levels: Sequence[Level], what: str) -> Tensor:
+    """A tensor's real values, with a leading axis for each of some open `vmap`s."""
+    value = trace.value_of(tensor)
+    for level in reversed(levels):
+        (value,) = stack(trace, level, [value])
+    return trace.evaluate(value, what)
+
+
+def from_physical(trace: Trace, tensor: Tensor, levels: Sequence[Level]) -> Tensor:
+    """The inverse of `physical`."""
+    if not (levels and levels[0].at_run_time):
+        with _torch.Unobserved():
+            tensor = placeholder(trace.input(tensor))
+    for level in levels:
+        tensor = sample(trace, level, tensor)
+    return tensor
