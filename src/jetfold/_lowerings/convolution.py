@@ -30,7 +30,8 @@ aten = torch.ops.aten
 _HEAVY_WEIGHT = 1 << 17
 """From this many entries on, the CPU kernel's repacking of a weight can rival its arithmetic."""
 _FEW_TAPS = 64
-"""`patches` makes one copy for each tap."""
+"""`patches` may make one copy for each tap."""
+_FEW_CHANNELS = 8
 
 
 def _shape(result: str, known: dict[str, Any], space: Shape, groups: int) -> Shape:
@@ -90,12 +91,18 @@ def _unfolded(x: Node, axis: int, groups: int, size: int) -> Node:
 def _per_sample_weights(x: Node, y: Node, taps: Shape, window: Window) -> Node:
     """One matrix product for each sample: a CPU runs that faster than a group for each."""
     size, outputs, inputs = x.shape[0], y.shape[-1], x.shape[-1]
-    rows = math.prod(y.shape[1:-1])
+    rows, width = math.prod(y.shape[1:-1]), inputs * math.prod(taps)
+    images, x, y = x.shape[1], _folded(x, 0, 1), p.reshape(y, (size, rows, outputs))
+    if inputs < _FEW_CHANNELS and window.stride[-1] == 1 and images == 1:
+        # Only positions give the copy long runs, and BLAS is slow with few columns.
+        columns = p.reshape(patches(x, taps, window, "ctp"), (size, width, rows))
+        product = p.swap(p.contract(columns, "bkr", y, "bro", "bko"))
+        return p.move(p.reshape(product, (size, outputs, inputs, *taps)), 2, -1)
     # The result must end with its taps last, so transpose whichever is smaller: it or the patches.
-    axis = -1 if rows < 2 * outputs else -2
-    columns = p.reshape(patches(_folded(x, 0, 1), taps, window, axis), (size, rows, -1))
-    product = p.contract(p.reshape(y, (size, rows, outputs)), "bro", columns, "brk", "bok")
-    if axis == -1:
+    order = "pct" if rows < 2 * outputs else "ptc"
+    columns = p.reshape(patches(x, taps, window, order), (size, rows, width))
+    product = p.contract(y, "bro", columns, "brk", "bok")
+    if order == "pct":
         return p.move(p.reshape(product, (size, outputs, inputs, *taps)), 2, -1)
     return p.reshape(product, (size, outputs, *taps, inputs))
 
@@ -184,10 +191,12 @@ def _forward(x: Node, weight: Node, window: Window, groups: int) -> Node:
     space = window.positions(x.shape[1:-1], taps)
     # Patches with fewer rows than there are outputs are smaller than the weight, which a matrix
     # product reads, and whose gradient it writes, in the user's own layout.
-    heavy = weight.size >= _HEAVY_WEIGHT and x.shape[0] * math.prod(space) <= outputs
+    count = x.shape[0] * math.prod(space)
+    heavy = weight.size >= _HEAVY_WEIGHT and count <= outputs
     if groups == 1 and _suits_patches(x, taps) and (heavy or math.prod(taps) == 1):
         matrix = p.reshape(weight, (outputs, math.prod(weight.shape[1:])))
-        product = p.contract(patches(x, taps, window, -1), "rk", matrix, "ok", "ro")
+        rows = p.reshape(patches(x, taps, window, "pct"), (count, matrix.shape[1]))
+        product = p.contract(rows, "rk", matrix, "ok", "ro")
         return p.reshape(product, (x.shape[0], *space, outputs))
     return _apply("y", {"x": x, "w": channels_last(weight)}, space, window, groups)
 
