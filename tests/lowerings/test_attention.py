@@ -73,3 +73,14 @@ def test_an_encoder_in_evaluation_maps_over_padding_masks():
     padding = torch.arange(4) >= torch.tensor([[2], [3]])
     f = lambda x, padding: encoder(x[None], src_key_padding_mask=padding[None])[0]
     assert_close(jetfold.vmap(f)(x, padding), encoder(x, src_key_padding_mask=padding))
+
+
+def test_an_encoders_mask_needs_no_value():
+    """The stock encoder compares its mask with the causal one, in Python."""
+    layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, dtype=torch.float64)
+    encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+    x, causal = randn(3, 2, 4), nn.Transformer.generate_square_subsequent_mask(3).double()
+    masks = torch.stack([causal, randn(3, 3)])
+    expected = torch.stack([encoder(x, mask) for mask in masks])
+    assert_close(jetfold.vmap(lambda mask: encoder(x, mask))(masks), expected)
+    assert_close(jetfold.make_fx(encoder)(x, causal)(x, masks[1]), expected[1])

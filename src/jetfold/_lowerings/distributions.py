@@ -22,6 +22,8 @@ _WHEN_VALID = {
     "torch.distributions.wishart._mvdigamma": True,
 }
 """The functions whose every branch on a tensor is a check, and how it goes for valid arguments."""
+_HINT = "torch.nn.modules.transformer._detect_is_causal_mask"
+"""It asks whether a mask is causal only to pick a kernel. Told no, the layer applies the mask."""
 
 
 def _caller() -> str:
@@ -36,7 +38,10 @@ def _caller() -> str:
 
 @replacement(Tensor.__bool__)
 def _truth(condition: Tensor) -> bool:
-    if _torch.state.trace.has_value(condition) or (caller := _caller()) not in _WHEN_VALID:
+    caller = "" if _torch.state.trace.has_value(condition) else _caller()
+    if caller == _HINT:
+        return False
+    if caller not in _WHEN_VALID:
         return Tensor.__bool__(condition)
     error = ValueError(f"an argument fails the check in {caller} (at {user_line()})")
     require(condition == _WHEN_VALID[caller], error)
