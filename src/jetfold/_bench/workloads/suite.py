@@ -21,8 +21,12 @@ def scalar_workload(
     family: str,
     build: Callable[[Settings], Model],
     default_tasks: tuple[str, ...] = FAST_TASKS,
+    reads_values: bool = False,
 ) -> Workload:
-    """The ten tasks on the scalar function that `build` makes."""
+    """The ten tasks on the scalar function that `build` makes.
+
+    `jit` traces only once, so it cannot run a function that `reads_values` in Python.
+    """
 
     def prepare(task: str, backend: str, settings: Settings) -> Call:
         model = build(settings)
@@ -31,7 +35,7 @@ def scalar_workload(
     def count_parameters() -> int:
         return sum(x.numel() for x in build(Settings())[1])
 
-    backends = (AUTOGRAD, FUNC, JETFOLD, JIT)
+    backends = (AUTOGRAD, FUNC, JETFOLD) if reads_values else (AUTOGRAD, FUNC, JETFOLD, JIT)
     return Workload(
         name,
         family,
@@ -47,23 +51,27 @@ def scalar_workload(
 def _model(
     builder: Callable[..., Model],
     tasks: tuple[str, ...] = FAST_TASKS,
-    **shapes: tuple[int, ...],
+    reads_values: bool = False,
+    *,
+    small: tuple[int, ...] = (),
+    full: tuple[int, ...] = (),
 ) -> Workload:
     def build(settings: Settings) -> Model:
+        shape = full if settings.size == "full" else small
         with torch.device(settings.device):
-            return builder(shapes[settings.size]) if shapes else builder()
+            return builder(shape) if shape else builder()
 
-    return scalar_workload(builder.__name__, FAMILY, build, tasks)
+    return scalar_workload(builder.__name__, FAMILY, build, tasks, reads_values)
 
 
 WORKLOADS = (
     _model(resnet18, small=(4, 3, 128, 128), full=(32, 3, 224, 224)),
     _model(fcn_resnet, small=(2, 3, 96, 96), full=(8, 3, 480, 480)),
-    _model(detr, small=(2, 3, 128, 192), full=(2, 3, 800, 1200)),
+    _model(detr, reads_values=True, small=(2, 3, 128, 192), full=(2, 3, 800, 1200)),
     _model(ppl_simple_reg, ALL_TASKS),
     _model(ppl_robust_reg, ALL_TASKS),
     _model(wav2letter),
-    _model(deepspeech, ("vjp",), small=(4, 1, 161, 100), full=(10, 1, 161, 500)),
+    _model(deepspeech, ("vjp",), reads_values=True, small=(4, 1, 161, 100), full=(10, 1, 161, 500)),
     _model(transformer, small=(16, 32), full=(64, 128)),
     _model(multiheadattn),
 )
