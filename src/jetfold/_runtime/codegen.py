@@ -175,6 +175,7 @@ class Code:
         if self._takes_number(node):
             args[1] = self._literal(node.args[1].params["value"])
         full = [arg for arg in node.args if arg.shape == node.shape]
+        full.sort(key=lambda arg: arg.op is p.BROADCAST)  # it has no layout to hand on
         for arg in full if self.eager and node not in self._constants else ():
             root = memory.owner(arg)
             alone = all(x is arg or memory.owner(x) is not root for x in node.args)

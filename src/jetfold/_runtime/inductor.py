@@ -13,10 +13,11 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._config import config
-from jetfold._graph import LEAF, Graph, ancestors
+from jetfold._graph import LEAF, Graph, Nodes, ancestors
 from jetfold._products import kernels
 from jetfold._runtime import layout, memory
 from jetfold._runtime.codegen import Code
+from jetfold._transforms.cost import node_cost
 
 _LONGEST = 2500
 """Nodes. A longer graph would take minutes to compile."""
@@ -56,11 +57,19 @@ def _tanh(x: Tensor) -> Any:
     return torch.copysign(above / below, x)
 
 
+def _gains_little(nodes: Nodes) -> bool:
+    """Whether a large graph's time goes to kernels that Inductor would only call, as we do."""
+    total = sum(map(node_cost, nodes))
+    fusing = sum(node_cost(x) for x in nodes if x.op.elementwise or x.op.view)
+    return total > 1e9 and fusing < total / 10 and not any(x.tagged for x in nodes)
+
+
 def _suits(graph: Graph) -> bool:
     nodes = ancestors(graph.outputs)
     return (
         any(node.op is not LEAF and not node.op.view for node in nodes)
         and len(nodes) <= _LONGEST
+        and not _gains_little(nodes)
         and all(x.op.fusible and not x.dtype.is_complex and x.device.type != "meta" for x in nodes)
         and (
             any(x.tagged for x in nodes)

@@ -31,7 +31,9 @@ def footprint(outputs: Nodes, extent: int) -> Footprint:
     def weigh(size: int) -> float:
         return size / extent if is_tagged(size) else 0
 
-    sizes = sorted(weigh(memory.allocation(node)) for node in order)
+    # Results go to main memory whatever the tile, and per-sample gradients are mostly results.
+    returned = {memory.owner(node) for node in outputs}
+    sizes = sorted(weigh(memory.allocation(node)) for node in order if node not in returned)
     moved, total, typical = sum(sizes), 0.0, 0.0
     for typical in sizes:  # the median by volume, so that one odd value does not shrink every tile
         total += typical
