@@ -59,7 +59,7 @@ def test_reading_a_value_repeats_no_convolution():
     with torch.profiler.profile() as profile:  # a dispatch mode would not see values being read
         jetfold.grad(f)(weights)
     counted = {event.key: event.count for event in profile.key_averages()}
-    assert (counted["aten::convolution"], counted["aten::convolution_backward"]) == (2, 3)
+    assert (counted["aten::_convolution"], counted["aten::convolution_backward"]) == (2, 3)
 
 
 def test_large_per_sample_gradients_do_not_shorten_the_tiles():
