@@ -113,6 +113,7 @@ def test_complex(f):
         *(nnf.softshrink, nnf.hardshrink, torch.frac, torch.round, torch.nan_to_num, special.i0e),
         lambda x: nnf.threshold(x, 1, 5),
         lambda x: nnf.celu(x, 2),
+        lambda x: nnf.prelu(x, x[0] / 7),
         lambda x: x.clamp(0, 1),
         lambda x: x.clamp(1, 1),
         lambda x: x.clamp(x.flip(0), x.flip(0) * 2),
@@ -183,7 +184,7 @@ def test_small_and_large_slopes_keep_their_digits(f, x, order, expected):
 def test_a_missing_derivative_raises_only_when_it_is_needed():
     s, q = tensor([2.0, 3.0]).requires_grad_(), tensor([1.0, 2.0])
     assert_close(jetfold.vmap(special.zeta)(s, q), special.zeta(s, q))
-    with pytest.raises(jetfold.UnsupportedError, match="zeta"):
+    with pytest.raises(jetfold.UnsupportedError, match=r"zeta.*test_elementwise"):
         jetfold.grad(lambda s: special.zeta(s, q).sum())(s)
     with pytest.raises(jetfold.UnsupportedError, match="zeta"):
         jetfold.vmap(special.zeta)(s, q).sum().backward()

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Primitive
@@ -13,11 +14,8 @@ from jetfold._lowerings.special import LOGSIGMOID
 aten = torch.ops.aten
 
 
-def _gated(name: str, *names: str, forward_only: str = "", **fixed: Any) -> Primitive:
-    """A piecewise linear activation. Its tangent, in either mode, is PyTorch's backward kernel.
-
-    `names` are its parameters, and `fixed` holds those that only the backward kernel takes.
-    """
+def _gate(name: str) -> Primitive:
+    """`(t, x)`: PyTorch's backward kernel of a piecewise linear activation."""
     gate: Primitive = p.pointwise(
         f"{name}_gate",
         with_out(f"{name}_backward", "grad_input"),
@@ -26,6 +24,15 @@ def _gated(name: str, *names: str, forward_only: str = "", **fixed: Any) -> Prim
         kinked=True,
         singular=False,
     )
+    return gate
+
+
+def _gated(name: str, *names: str, forward_only: str = "", **fixed: Any) -> Primitive:
+    """A piecewise linear activation. Its tangent, in either mode, is PyTorch's backward kernel.
+
+    `names` are its parameters, and `fixed` holds those that only the backward kernel takes.
+    """
+    gate = _gate(name)
 
     def tangent(t: Node, y: Node, x: Node, **params: Any) -> Node:
         params.pop(forward_only, None)
@@ -43,23 +50,43 @@ _gated("hardshrink", "lambd")
 _gated("softshrink", "lambd")
 
 
-@lowering(aten._prelu_kernel)
-def _prelu(x: Node, slope: Node) -> Node:
-    return p.where(x > 0, x, x * slope)
+def _prelu_kernel(x: Tensor, slope: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.addcmul(x.relu(), x.clamp(max=0), slope, out=out)
 
+
+PRELU = p.pointwise(
+    "prelu",
+    _prelu_kernel,
+    lambda t, y, x, slope: p.GATE(t, x) + (t - p.GATE(t, x)) * slope,
+    lambda t, y, x, slope: t * (x - RELU(x)),
+    singular=False,
+)
+lowering(aten._prelu_kernel)(PRELU)
+
+
+def _hardswish_slope_kernel(x: Tensor, out: Tensor | None = None) -> Any:
+    slope = aten.hardswish_backward.default(x.new_ones(()).expand(x.shape), x)
+    return slope if out is None else out.copy_(slope)
+
+
+_WITHIN = _gate("hardtanh")
 
 HARDSIGMOID = p.pointwise(
     "hardsigmoid",
     with_out("hardsigmoid"),
-    lambda t, y, x: p.where(p.ABS(x) < 3, t / 6, 0),
+    lambda t, y, x: _WITHIN(t, x, min_val=-3, max_val=3) / 6,
+    kinked=True,
+    singular=False,
+)
+HARDSWISH_SLOPE = p.pointwise(
+    "hardswish_slope",
+    _hardswish_slope_kernel,
+    lambda t, y, x: _WITHIN(t, x, min_val=-3, max_val=3) / 3,
     kinked=True,
     singular=False,
 )
 HARDSWISH = p.smooth(
-    "hardswish",
-    with_out("hardswish"),
-    lambda x, y: p.where(x <= -3, 0, p.where(x < 3, x / 3 + 0.5, 1)),
-    singular=False,
+    "hardswish", with_out("hardswish"), lambda x, y: HARDSWISH_SLOPE(x), singular=False
 )
 
 
@@ -73,13 +100,24 @@ for _op in (HARDSIGMOID, HARDSWISH, MISH):
     lowering(getattr(aten, _op.name))(_op)
 
 
-def _elu_slope(x: Node, y: Node, alpha: Number, scale: Number, input_scale: Number) -> Node:
-    # The branch that is not taken must not overflow. At 0 the curvature is 0, as in PyTorch.
-    curved = p.EXP(RELU(-x) * -input_scale) * (alpha * scale * input_scale)
-    return p.where(x > 0, scale, curved)
+_elu_backward = with_out("elu_backward", "grad_input")
 
 
-ELU = p.smooth("elu", with_out("elu"), _elu_slope, singular=False)
+def _elu_slope_kernel(x: Tensor, out: Tensor | None = None, **params: Number) -> Any:
+    ones = x.new_ones(()).expand(x.shape)
+    return _elu_backward(ones, **params, is_result=False, self_or_result=x, out=out)
+
+
+ELU_SLOPE = p.smooth(
+    "elu_slope",
+    _elu_slope_kernel,
+    lambda x, y, input_scale, **_: p.GATE(y * input_scale, -x),
+    singular=False,
+)
+"""At 0 it is that of the curved side, and its own slope that of the straight one, as in PyTorch."""
+ELU = p.smooth(
+    "elu", with_out("elu"), lambda x, y, **params: ELU_SLOPE(x, **params), singular=False
+)
 
 
 @lowering(aten.elu)

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
+from jetfold import _torch
 from jetfold._graph import Node, Tangents, Type
 from jetfold._lowerings.linalg import matrices as m
-from jetfold._lowerings.linalg.lu import INVERSE, factored
+from jetfold._lowerings.linalg.lu import INVERSE, factored, inverse_kernel
 from jetfold._lowerings.registry import lowering
+from jetfold._transforms.fused import fused
 
 aten = torch.ops.aten
 
@@ -26,11 +28,15 @@ def _pairing(a: Node, b: Node) -> Node:
     return p.contract(a, labels, b, labels, labels[:-2])
 
 
+def _signed(diagonal: Tensor, pivots: Tensor) -> Tensor:
+    """Each exchange of rows changes the sign of the determinant."""
+    unmoved = torch.arange(1, pivots.shape[-1] + 1, dtype=pivots.dtype, device=pivots.device)
+    return torch.where(pivots == unmoved, diagonal, -diagonal)
+
+
 def _slogdet_kernel(a: Tensor, packed: Tensor, pivots: Tensor) -> tuple[Tensor, Tensor]:
     diagonal = packed.diagonal(0, -2, -1)
-    unmoved = torch.arange(1, pivots.shape[-1] + 1, dtype=pivots.dtype, device=pivots.device)
-    signs = diagonal.sgn()
-    return torch.where(pivots == unmoved, signs, -signs).prod(-1), diagonal.abs().log().sum(-1)
+    return _signed(diagonal.sgn(), pivots).prod(-1), diagonal.abs().log().sum(-1)
 
 
 def _slogdet_jvp(node: Node, tangents: Tangents) -> Tangents:
@@ -147,6 +153,37 @@ def _cross(a: Node, b: Node, *, dim: int) -> Node:
     return _rolled(a, dim, 1) * _rolled(b, dim, 2) - _rolled(a, dim, 2) * _rolled(b, dim, 1)
 
 
+def _by_diagonalising(a: Node) -> Node:
+    """det A = det(L A R) / det(L R) for any constant L and R, so this holds near A too."""
+    left, right, scale = DIAGONALISE(a).unpack()
+    inner = COFACTOR(p.matmul(p.matmul(left, a), right))
+    left = p.swap(left) * p.reshape(scale, (*scale.shape, 1, 1))
+    return p.matmul(p.matmul(left, inner), p.swap(right))
+
+
+def _cofactors_kernel(a: Tensor) -> Tensor:
+    """det A · A⁻ᵀ from one factorisation is accurate however ill-conditioned A is, if finite."""
+    if type(a) is Tensor and not a.is_meta and not _torch.is_observed():
+        packed, pivots, _ = torch.linalg.lu_factor_ex(a)
+        det = _signed(packed.diagonal(0, -2, -1), pivots).prod(-1)[..., None, None]
+        cofactors = det * inverse_kernel(a, packed, pivots).mT
+        if cofactors.sum().isfinite() & (det.abs() >= torch.finfo(a.dtype).tiny).all():
+            return cofactors
+    left, right, scale = _diagonalise_kernel(a)
+    return (left.mT * scale[..., None, None]) @ _cofactor_kernel(left @ a @ right) @ right.mT
+
+
+COFACTORS = fused(
+    "cofactors",
+    _cofactors_kernel,
+    _by_diagonalising,
+    infer=lambda a: a.type,
+    batch=p.batch_leading(),
+    flops=m.cubic(3),
+    singular=False,
+)
+
+
 def _cofactors(a: Node) -> Node:
     size = a.shape[-1]
     if size < 2:
@@ -155,11 +192,7 @@ def _cofactors(a: Node) -> Node:
         return p.flip(a, (-2, -1)) * (m.identity_like(a) * 2 - 1)
     if size == 3:
         return _cross(_rolled(a, -2, 1), _rolled(a, -2, 2), dim=-1)
-    # det A = det(L A R) / det(L R) for any constant L and R, so this holds near A too.
-    left, right, scale = DIAGONALISE(a).unpack()
-    inner = COFACTOR(p.matmul(p.matmul(left, a), right))
-    left = p.swap(left) * p.reshape(scale, (*scale.shape, 1, 1))
-    return p.matmul(p.matmul(left, inner), p.swap(right))
+    return COFACTORS(a)
 
 
 def _det_jvp(node: Node, tangents: Tangents) -> Node:

@@ -128,7 +128,7 @@ def solve_system(a: Node, packed: Node, pivots: Node, b: Node, left: bool) -> No
     return solve(a, packed, pivots, b, left)
 
 
-def _inverse_kernel(a: Tensor, packed: Tensor, pivots: Tensor) -> Tensor:
+def inverse_kernel(a: Tensor, packed: Tensor, pivots: Tensor) -> Tensor:
     identity = torch.eye(packed.shape[-1], dtype=packed.dtype, device=packed.device)
     return m.by_columns(torch.linalg.lu_solve, [packed, pivots], identity.expand(packed.shape))
 
@@ -138,7 +138,7 @@ def _inverse_jvp(y: Node, tangents: Tangents) -> Node | None:
 
 
 INVERSE = m.matrix_primitive(
-    "inverse", lambda a, *_: a.type, _inverse_kernel, jvp=_inverse_jvp, flops=m.cubic(2)
+    "inverse", lambda a, *_: a.type, inverse_kernel, jvp=_inverse_jvp, flops=m.cubic(2)
 )
 
 
