@@ -206,5 +206,5 @@ def _with_dropout(
 
 @decomposition(aten._nested_tensor_from_mask_left_aligned)
 def _never_nested(x: Tensor, mask: Tensor) -> bool:
-    """`nn.TransformerEncoder` asks this of its mask's values, for a path that no transform takes."""
+    """`nn.TransformerEncoder` asks this of its mask's values, for a path no transform takes."""
     return False

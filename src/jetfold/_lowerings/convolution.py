@@ -144,7 +144,7 @@ def _primitive(name: str, result: str, kernel: Callable[..., Tensor]) -> Primiti
         return _unfolded(whole, *places[result], size)
 
     def flops(node: Node) -> int:
-        known = {**named(node.args), result: node}
+        known: dict[str, Node] = {**named(node.args), result: node}
         return 2 * known["y"].size * math.prod(known["w"].shape[1:])
 
     return Primitive(

@@ -1,138 +1,19 @@
 """Batch, instance, group, layer, RMS and weight normalisation."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Shape
-from jetfold._lowerings.activations import RELU
-from jetfold._lowerings.channels import as_image, batch_images, channels_first, channels_last
+from jetfold._graph import Node, Shape
+from jetfold._lowerings.channels import channels_first, channels_last
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions import mean as mean_of
-from jetfold._lowerings.registry import decomposition, emit, lowering
-from jetfold._lowerings.standardising import Kind, standardiser
+from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.standardisers import COLUMNS, GROUPS, ROWS
 
 aten = torch.ops.aten
-
-_SHORT_COLUMN = 1 << 15
-"""The CPU kernel adds a column up in order, which in a longer one costs float32 a fifth digit."""
-
-
-def _columns_forward(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Any:
-    x, scale, shift = x.contiguous(), scale.contiguous(), shift.contiguous()
-    if x.shape[0] <= _SHORT_COLUMN or x.device.type != "cpu":
-        return torch.native_batch_norm(x, scale, shift, None, None, True, 0.0, eps)
-    mean = x.mean(0)
-    variance = (x - mean).square_().mean(0)
-    y = torch.native_batch_norm(x, scale, shift, mean, variance, False, 0.0, eps)[0]
-    return y, mean, (variance + eps).rsqrt()
-
-
-def _columns_backward(*tensors: Tensor, eps: float) -> Any:
-    t, x, mean, r, scale = (tensor.contiguous() for tensor in tensors)
-    kernel = aten.native_batch_norm_backward.default
-    return kernel(t, x, scale, None, None, mean, r, True, eps, [True] * 3)
-
-
-def _batch_columns(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> list[Node]:
-    """Each sample has statistics of its own, so samples become more columns."""
-    merged = [
-        p.reshape(p.move(x, 0, -2), (*x.shape[1:-1], size * x.shape[-1]))
-        for x in p.all_mapped(args, mapped, size)
-    ]
-    result = node.op(*merged, **node.params)
-    return [
-        p.move(p.reshape(result[i], (*part.shape[:-1], size, part.shape[-1])), -2, 0)
-        for i, part in enumerate(node.parts)
-    ]
-
-
-COLUMNS = standardiser(
-    Kind(
-        "batch_norm",
-        lambda x, eps: x.type.with_shape(x.shape[1:]),
-        lambda x, eps: x.shape[0],
-        lambda x, eps: p.sum_(x, 0),
-        _columns_forward,
-        _columns_backward,
-        _batch_columns,
-    )
-)
-"""Standardises each column of a matrix, then scales and shifts it."""
-
-
-def _rows_backward(t: Tensor, x: Tensor, mean: Tensor, r: Tensor, eps: float) -> Any:
-    kernel, mask = aten.native_layer_norm_backward.default, [True, False, False]
-    return kernel(t, x, x.shape[1:], mean.contiguous(), r.contiguous(), None, None, mask)[0]
-
-
-ROWS = standardiser(
-    Kind(
-        "layer_norm",
-        lambda x, eps: x.type.with_shape((x.shape[0], 1)),
-        lambda x, eps: x.shape[1],
-        lambda x, eps: p.sum_(x, 1, keep=True),
-        lambda x, eps: torch.native_layer_norm(x, x.shape[1:], None, None, eps),
-        _rows_backward,
-        batch_images,
-    )
-)
-"""Standardises each row of a matrix."""
-
-
-def _groups_forward(x: Tensor, width: int, eps: float) -> Any:
-    count, length, channels = x.shape
-
-    def spread(statistic: Tensor) -> Tensor:
-        return statistic.repeat_interleave(width, 1).unsqueeze(1)
-
-    # This kernel takes E[x²] - E[x]², which cancels unless the mean is small.
-    centre = spread(x.mean(1).view(count, -1, width).mean(2))
-    image = as_image((x - centre).unsqueeze(1))
-    sizes = (count, channels, length, channels // width)
-    y, mean, r = torch.native_group_norm(image, None, None, *sizes, eps)
-    return y.movedim(1, -1).squeeze(1), spread(mean) + centre, spread(r)
-
-
-def _groups_backward(t: Tensor, x: Tensor, *statistics: Tensor, width: int, eps: float) -> Any:
-    count, length, channels = x.shape
-    result = aten.native_group_norm_backward.default(
-        as_image(t.unsqueeze(1)),
-        as_image(x.unsqueeze(1)),
-        *(statistic[:, 0, ::width].contiguous() for statistic in statistics),
-        None,
-        *(count, channels, length, channels // width),
-        [True, False, False],
-    )[0]
-    return result.movedim(1, -1).squeeze(1)
-
-
-def _groups_total(x: Node, width: int, eps: float) -> Node:
-    count, _, channels = x.shape
-    grouped = p.reshape(p.sum_(x, 1), (count, channels // width, width))
-    totals = p.broadcast(p.sum_(grouped, 2, keep=True), grouped.shape)
-    return p.reshape(totals, (count, 1, channels))
-
-
-GROUPS = standardiser(
-    Kind(
-        "group_norm",
-        lambda x, **_: x.type.with_shape(p.resized(x.shape, 1, 1)),
-        lambda x, width, eps: x.shape[1] * width,
-        _groups_total,
-        _groups_forward,
-        _groups_backward,
-        batch_images,
-    )
-)
-"""Standardises (batch, space, channels) over space and each run of `width` channels.
-
-Statistics are repeated for each channel, so that elementwise kernels see long runs.
-"""
 
 
 def _affine(x: Node, weight: Node | None, bias: Node | None) -> Node:
@@ -161,7 +42,7 @@ def _native_layer_norm(
 lowering(aten.layer_norm)(lambda *args: _native_layer_norm(*args[:5])[0])
 
 
-def _by_groups(x: Node, groups: int, weight: Any, bias: Any, eps: float) -> list[Node]:
+def by_groups(x: Node, groups: int, weight: Any, bias: Any, eps: float) -> list[Node]:
     """The result, and the mean and r of each sample and group."""
     x, (count, channels) = widened(x), x.shape[:2]
     if x.ndim == 2 or not x.size or x.device.type != "cpu":
@@ -180,18 +61,18 @@ def _by_groups(x: Node, groups: int, weight: Any, bias: Any, eps: float) -> list
 
 @lowering(aten.group_norm)
 def _group_norm(x: Node, groups: int, weight: Any, bias: Any, eps: float, cudnn: bool) -> Node:
-    return _by_groups(x, groups, weight, bias, eps)[0]
+    return by_groups(x, groups, weight, bias, eps)[0]
 
 
 @lowering(aten.native_group_norm)
 def _native_group_norm(
     x: Node, weight: Any, bias: Any, count: int, channels: int, area: int, groups: int, eps: float
 ) -> list[Node]:
-    y, mean, r = _by_groups(p.reshape(x, (count, channels, area)), groups, weight, bias, eps)
+    y, mean, r = by_groups(p.reshape(x, (count, channels, area)), groups, weight, bias, eps)
     return [p.reshape(y, x.shape), mean, r]
 
 
-def _by_batch(x: Node, weight: Node | None, bias: Node | None, eps: float) -> list[Node]:
+def by_batch(x: Node, weight: Node | None, bias: Node | None, eps: float) -> list[Node]:
     image = channels_last(widened(x))
     vector = image.type.with_shape(image.shape[-1:])
     if not x.size:
@@ -214,7 +95,7 @@ def _batch_norm(
     x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
 ) -> Node:
     if training:
-        return _by_batch(x, weight, bias, rest[1])[0]
+        return by_batch(x, weight, bias, rest[1])[0]
     return _by_given(x, weight, bias, mean, variance, rest[1])
 
 
@@ -223,84 +104,14 @@ def _instance_norm(
     x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
 ) -> Node:
     if training:
-        return _by_groups(x, x.shape[1], weight, bias, rest[1])[0]
+        return by_groups(x, x.shape[1], weight, bias, rest[1])[0]
     return _by_given(x, weight, bias, mean, variance, rest[1])
 
 
 @lowering(aten.native_batch_norm)
 def _native_batch_norm(x: Node, weight: Any, bias: Any, *rest: Any) -> list[Node]:
     """Only training without running statistics gets here."""
-    return _by_batch(x, weight, bias, rest[-1])
-
-
-def _running_statistics(
-    x: Node, weight: Any, bias: Any, running: Any, momentum: float, eps: float, instances: bool
-) -> list[Node | None]:
-    """The layer's own node is built again, and merges with the one that gave its result."""
-    if instances:
-        _, mean, r = _by_groups(x, x.shape[1], weight, bias, eps)
-    else:
-        mean, r = (p.unsqueeze(each, 0) for each in _by_batch(x, weight, bias, eps)[1:])
-    n = x.size // mean.size
-    unbiased = RELU(r**-2 - eps) * (n / (n - 1) if n > 1 else math.nan)
-    return [
-        None
-        if old is None
-        else p.STOP(p.like(widened(old) * (1 - momentum) + mean_of(new, 0) * momentum, old))
-        for old, new in zip(running, (mean, unbiased), strict=True)
-    ]
-
-
-def _track(x: Tensor, weight: Any, bias: Any, running: Any, *settings: Any) -> None:
-    """These layers write to their running statistics without declaring it."""
-    if x.numel():
-        updated = emit(_running_statistics, x, weight, bias, running, *settings)
-        for old, new in zip(running, updated, strict=True):
-            if old is not None:
-                old.copy_(new.detach())
-
-
-def _tracking(op: Any) -> None:
-    @decomposition(op)
-    def layer(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
-        training, momentum, eps = rest[:3]
-        if not training or (mean is None and variance is None):
-            return NotImplemented
-        y = op(x, weight, bias, None, None, *rest)
-        _track(x, weight, bias, (mean, variance), momentum, eps, op is aten.instance_norm.default)
-        return y
-
-
-_tracking(aten.batch_norm.default)
-_tracking(aten.instance_norm.default)
-
-
-@decomposition(aten.native_batch_norm)
-def _native_layer(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
-    training, momentum, eps = rest
-    if not training:
-        y = torch.batch_norm(x, weight, bias, mean, variance, False, momentum, eps, False)
-        return y, mean.new_zeros(0), mean.new_zeros(0)
-    if mean is None and variance is None:
-        return NotImplemented
-    results = torch.native_batch_norm(x, weight, bias, None, None, *rest)
-    _track(x, weight, bias, (mean, variance), momentum, eps, False)
-    return results
-
-
-decomposition(aten._native_batch_norm_legit.default)(torch.native_batch_norm)
-decomposition(aten._native_batch_norm_legit.no_stats)(
-    lambda x, weight, bias, *rest: torch.native_batch_norm(x, weight, bias, None, None, *rest)
-)
-decomposition(aten._native_batch_norm_legit_no_training.default)(
-    lambda *args: torch.native_batch_norm(*args[:5], False, *args[5:])
-)
-decomposition(aten._batch_norm_with_update.default)(
-    lambda *args: (
-        *torch.native_batch_norm(*args[:5], True, *args[5:]),
-        args[0].new_zeros(0, dtype=torch.uint8),
-    )
-)
+    return by_batch(x, weight, bias, rest[-1])
 
 
 @lowering(aten.rms_norm)

@@ -95,7 +95,7 @@ PATCHES: Primitive = Primitive(
 `order` holds their initials: "ptc", "pct" or "ctp".
 """
 
-OVERLAP_ADD = Primitive(
+OVERLAP_ADD: Primitive = Primitive(
     "overlap_add",
     _overlap_type,
     _overlap_kernel,
