@@ -28,7 +28,7 @@ MAKERS = {
     d.Binomial: lambda a, b: (5, None, a),
     d.Categorical: lambda a, b: (b,),
     d.ContinuousBernoulli: lambda a, b: (a.sigmoid(),),
-    d.GeneralizedPareto: lambda a, b: (0 * a.detach(), b, a.sigmoid()),
+    d.GeneralizedPareto: lambda a, b: (0.0, b, a.sigmoid()),
     d.Geometric: lambda a, b: (a.sigmoid(),),
     d.Independent: lambda a, b: (d.Normal(a, b), 1),
     d.LKJCholesky: lambda a, b: (3, b[0]),
@@ -70,6 +70,15 @@ def seeded(f, *args):
     return f(*args)
 
 
+@pytest.fixture
+def float64():
+    """Some classes make their constants in the default dtype."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("kind", MAKERS, ids=lambda kind: kind.__name__)
 def test_distribution(kind):
     make = lambda t: kind(*MAKERS[kind](t[:2], t[2:].exp() + 1))
@@ -118,3 +127,11 @@ def test_first_two_derivatives_of_a_beta_draw(a, b):
     assert_close(seeded(jetfold.grad(draw), point), slope(point), rtol=2e-3, atol=1e-6)
     curvature = seeded(jetfold.jacrev(jetfold.grad(draw)), point)
     assert_close(curvature, central_jacobian(slope, point, 1e-4), rtol=1e-2, atol=1e-6)
+
+
+def test_a_covariance_is_checked_on_every_call_of_a_traced_program():
+    entropy = lambda c: d.MultivariateNormal(torch.zeros(2), c).entropy()
+    module = jetfold.make_fx(entropy)(torch.eye(2))
+    assert_close(module(2 * torch.eye(2)), entropy(2 * torch.eye(2)))
+    with pytest.raises(RuntimeError, match=r"constraint|check|definite"):
+        module(-torch.eye(2))

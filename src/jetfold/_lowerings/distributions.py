@@ -9,9 +9,8 @@ import inspect
 
 from torch import Tensor
 
-from jetfold import _torch
 from jetfold._errors import user_line
-from jetfold._lowerings.registry import replacement, require
+from jetfold._lowerings.registry import require
 
 _WHEN_VALID = {
     "torch.distributions.constraints._PositiveDefinite.check": True,
@@ -36,13 +35,10 @@ def _caller() -> str:
     return ""
 
 
-@replacement(Tensor.__bool__)
-def _truth(condition: Tensor) -> bool:
-    caller = "" if _torch.state.trace.has_value(condition) else _caller()
-    if caller == _HINT:
-        return False
-    if caller not in _WHEN_VALID:
-        return Tensor.__bool__(condition)
+def assumed(condition: Tensor) -> bool | None:
+    """The truth of a tensor that has no value, if it is one of these checks that asks."""
+    if (caller := _caller()) not in _WHEN_VALID:
+        return None
     error = ValueError(f"an argument fails the check in {caller} (at {user_line()})")
     require(condition == _WHEN_VALID[caller], error)
     return _WHEN_VALID[caller]

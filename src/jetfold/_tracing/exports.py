@@ -8,6 +8,7 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._errors import unsupported
+from jetfold._lowerings.distributions import assumed
 from jetfold._tracing.mutation import write
 from jetfold._tracing.outside import same_bits
 from jetfold._tracing.placeholder import Placeholder
@@ -67,6 +68,9 @@ def to_array(trace: Trace, func: Any, tensor: Tensor, *args: Any, **kwargs: Any)
 
 
 def to_python(trace: Trace, func: Any, tensor: Tensor) -> Any:
+    unknown = func is Tensor.__bool__ and not trace.has_value(tensor)
+    if unknown and (truth := assumed(tensor)) is not None:
+        return truth
     value = trace.value(tensor)
     with _torch.Suspended():
         return func(value)
