@@ -66,7 +66,7 @@ def program(F, seed):
         return values[-1].square().mean() + values[-2].sum() / 9 + boundary.mean()
 
     outermost = [
-        lambda x, w: [F.functionalize(f)(x, w)],
+        lambda x, w: [(F.functionalize(f) if F is jetfold else f)(x, w)],  # only to trace it whole
         lambda x, w: F.grad(f, (0, 1))(x, w),
         lambda x, w: F.jvp(f, (x, w), (x.cos(), w.sin())),
         lambda x, w: [F.vmap(f, (None, 0))(x, torch.stack([w, w.T]))],

@@ -75,6 +75,20 @@ def test_value_jacobian_and_hessian_share_one_propagation():
     assert vectors_per_point(navier_stokes, 2, 3, nn.SiLU) == 4
 
 
+def test_an_outer_grad_goes_back_through_the_shared_propagation_once():
+    net, x = mlp([2, 96, 96, 3], nn.SiLU), randn(7, 2)
+
+    def loss(weights):
+        f = lambda x: jetfold.functional_call(net, weights, x)
+        return vmap(navier_stokes(f))(x).square().mean()
+
+    weights = dict(net.named_parameters())
+    with torch.no_grad(), Kernels(96) as kernels:
+        found = grad(loss)(weights)
+    assert kernels.rows == (4 + 4) * len(x)
+    assert_close(list(found.values()), torch.autograd.grad(loss(weights), list(weights.values())))
+
+
 def test_hessians_of_separate_outputs_share_one_propagation():
     def residual(f):
         part = lambda i: lambda x: f(x)[i]

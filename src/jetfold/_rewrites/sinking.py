@@ -11,6 +11,10 @@ from jetfold import _primitives as p
 from jetfold._graph import TAG, Node, Nodes, ancestors, rewrite
 
 
+_OWN_AXES = {p.DIAGONAL: 2, p.DIAGONAL_MATRIX: 1}
+"""How many of the last axes an operation works on."""
+
+
 def sink_into_loops(outputs: Nodes) -> list[Node]:
     if not any(node.op is p.JOIN for node in ancestors(outputs)):
         return list(outputs)
@@ -55,7 +59,7 @@ def _sunk(node: Node, args: list[Node], join: Node) -> Node | None:
         labels = node.params["labels"]
         label = labels[args.index(join)][axis]
         result = inside([own.index(label) if label in own else None for own in labels[:2]])
-    elif op in (p.SUM, p.PERMUTE) or (op is p.DIAGONAL and axis < join.ndim - 2):
+    elif op in (p.SUM, p.PERMUTE) or axis < join.ndim - _OWN_AXES.get(op, join.ndim):
         result = inside([axis])
     elif op in (p.SLICE, p.EMBED, p.CONCAT, p.TAKE) and node.params["axis"] != axis:
         result = inside([axis, None] if op is p.TAKE else [axis] * len(args))

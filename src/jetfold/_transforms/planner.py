@@ -13,14 +13,15 @@ import numpy as np
 import torch
 
 from jetfold import _primitives as p
-from jetfold._graph import Graph, Node, Nodes, ancestors, rewrite
+from jetfold._graph import Graph, Node, Nodes, ancestors
 from jetfold._rewrites.markers import drop_variables
 from jetfold._rewrites.sinking import sink_into_loops
 from jetfold._transforms import derivative
 from jetfold._transforms.combinations import Basis, basis_of, units
 from jetfold._transforms.cost import node_cost
 from jetfold._transforms.derivative import HESSIAN, Method
-from jetfold._transforms.staged import JACOBIAN, STAGED, literal
+from jetfold._transforms.expansion import expand_all
+from jetfold._transforms.staged import JACOBIAN, literal
 from jetfold._transforms.taylor import active_path
 from jetfold._transforms.uses import Constants, Rows, Terms, uses
 
@@ -90,7 +91,7 @@ def plan(staged: Graph, given: Mapping[Node, torch.Tensor] | None = None) -> Pla
 def _candidate(name: str, outputs: Nodes, methods: Mapping[Node, Method]) -> Candidate:
     singular = False
 
-    def rule(node: Node, args: list[Any]) -> Any:
+    def expand(node: Node, args: list[Any]) -> list[Node]:
         nonlocal singular
         if node in methods:
             ys, xs = derivative.split(node, args)
@@ -103,9 +104,9 @@ def _candidate(name: str, outputs: Nodes, methods: Mapping[Node, Method]) -> Can
                 raise _TooLong
             singular = singular or any(_is_singular(x, active) for x in path)
             return derivative.expand(node, args, method)
-        return literal(node, args) if node.op in STAGED else None
+        return literal(node, args)
 
-    results = sink_into_loops(drop_variables(rewrite(outputs, rule)))
+    results = sink_into_loops(drop_variables(expand_all(outputs, expand)))
     return Candidate(name, results, sum(map(node_cost, ancestors(results))), singular)
 
 
