@@ -80,3 +80,15 @@ def test_without_a_compiler_it_warns_once_and_runs(monkeypatch):
         assert_close(jit(jacrev(torch.sinh))(x), x.cosh().diag())
         assert_close(jit(hessian(lambda x: x.sinh().sum()))(x), x.sinh().diag())
     assert len(caught) == 1
+
+
+def test_no_nan_is_folded_away_and_no_result_shares_memory():
+    def f(x):
+        y = x.sin()
+        folded = [x * 0, x * torch.zeros(4), torch.zeros(4, 4) @ x, x - x, x / x, x.relu(), x.max()]
+        return [*folded, x, x + 0, y, y, y.view(2, 2), torch.zeros(4), torch.zeros(4)]
+
+    x = torch.tensor([torch.nan, -torch.inf, -0.0, 2.0])
+    results = jit(f)(x)
+    assert_close(results, f(x), equal_nan=True)
+    assert len({y.untyped_storage().data_ptr() for y in (x, *results)}) == len(results) + 1

@@ -10,7 +10,6 @@ from jetfold import _torch
 from jetfold._api.arguments import Function, wraps
 from jetfold._api.cache import new_trace, run_only
 from jetfold._api.jit import trace_call
-from jetfold._config import config
 from jetfold._errors import UnsupportedError, unsupported
 from jetfold._graph import Graph, ancestors, is_tagged, measure
 from jetfold._rewrites.markers import drop_markers
@@ -172,7 +171,7 @@ def _plans(found: Plan) -> list[str]:
 def _listing(program: Program, job: Job, call: Call) -> tuple[list[str], list[Code], int]:
     graph = program.forward.outer(call)
     owned = len(graph.outputs)
-    codes = [Code(graph, strides_of(job.tensors), owned=owned, budget=config.memory_budget)]
+    codes = [Code(graph, strides_of(job.tensors), owned=owned, budget=program.forward.budget)]
     lines, tile_peak = [codes[0].source], 0
     for node in (node for node in codes[0].order if node.op is LOOP):
         loop: Loop = node.params["body"].run

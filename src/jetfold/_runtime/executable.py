@@ -9,11 +9,12 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._config import config, physical_memory
-from jetfold._graph import NOMINAL, TAG, Graph, Node, ancestors, consumers, is_tagged
+from jetfold._config import config
+from jetfold._graph import NOMINAL, TAG, Graph, ancestors, consumers, is_tagged
 from jetfold._runtime import memory, tile_sizes, tiling
 from jetfold._runtime.codegen import Code
 from jetfold._runtime.layout import Strides
+from jetfold._runtime.limits import budget_on, device_of, refuse_if_too_large
 
 Compiler = Callable[[Graph, Sequence[Any], int | None, int | None, int], Callable[..., Any] | None]
 """`(graph, example_inputs, unit, n, owned)` gives a function of the inputs, or declines."""
@@ -54,7 +55,7 @@ class Loop:
     ):
         self.body, self.compiler = body, compiler
         self.footprint = tile_sizes.footprint(body.graph.outputs, body.extent)
-        device = body.graph.outputs[0].device
+        device = device_of(body.graph.outputs)
         self.longest = min(tile_sizes.longest(self.footprint, device, budget), chunk or TAG)
         self.code: Code | None = None
         self.compiled: dict[int, Callable[..., Any] | None] = {}
@@ -102,7 +103,13 @@ class Executable:
         self.nodes = ancestors(graph.outputs)
         self.tileable = tiled and tiling.can_tile(self.nodes)
         self._variants: dict[Any, Callable[..., list[Tensor]]] = {}
+        self._latest: tuple[Any, Callable[..., list[Tensor]] | None] = (None, None)
         self._largest_call = -1
+        self.device = device_of(self.nodes)
+
+    @property
+    def budget(self) -> int:
+        return budget_on(self.device)
 
     @functools.cached_property
     def _longest_axis(self) -> tuple[int, tile_sizes.Footprint]:
@@ -114,32 +121,37 @@ class Executable:
         if not self.tileable:
             return False
         extent, footprint = self._longest_axis
-        longest = tile_sizes.longest(footprint, self.graph.outputs[0].device, config.memory_budget)
+        longest = tile_sizes.longest(footprint, self.device, self.budget)
         return call.weigh(extent) > min(
-            longest * 3 // 2, call.chunk or TAG, max(config.memory_budget // footprint.peak, 1)
+            longest * 3 // 2, call.chunk or TAG, max(self.budget // footprint.peak, 1)
         )
 
     def outer(self, call: Call) -> Graph:
         """The graph that a call runs: with loops, if it is tiled."""
         if not self.is_tiled(call):
             return self.graph
-        loop = functools.partial(
-            Loop, budget=config.memory_budget, chunk=call.chunk, compiler=self.compiler
-        )
+        loop = functools.partial(Loop, budget=self.budget, chunk=call.chunk, compiler=self.compiler)
         return Graph(self.graph.inputs, tiling.cut(self.graph.outputs, loop))
 
     def __call__(self, tensors: Sequence[Any], call: Call) -> list[Tensor]:
+        conditions, function = self._latest
+        with _torch.bare_kernels():
+            if function is None or conditions != (call, config.memory_budget):
+                function = self._variant(tensors, call)
+                self._latest = (call, config.memory_budget), function
+            return function(call.size, *tensors)
+
+    def _variant(self, tensors: Sequence[Any], call: Call) -> Callable[..., list[Tensor]]:
         if (call.size or 0) > self._largest_call:
             self._refuse_the_impossible(call)
-        tiled = self.tileable and self.is_tiled(call)
-        key = (tiled, config.memory_budget, call.chunk)
-        with _torch.bare_kernels():
-            function = self._variants.get(key)
-            if function is None:
-                if len(self._variants) > 4:
-                    self._variants.clear()
-                function = self._variants[key] = self._generate(tensors, call, tiled)
-            return function(call.size, *tensors)
+        tiled = self.is_tiled(call)
+        key = (tiled, self.budget, call.chunk)
+        function = self._variants.get(key)
+        if function is None:
+            if len(self._variants) > 4:
+                self._variants.clear()
+            function = self._variants[key] = self._generate(tensors, call, tiled)
+        return function
 
     def _generate(self, tensors: Sequence[Any], call: Call, tiled: bool) -> Callable[..., Any]:
         graph, unit = self.outer(call), None if call.size is None else NOMINAL
@@ -147,7 +159,7 @@ class Executable:
             compiled = self.compiler(graph, tensors, unit, call.size, self.owned)
             if compiled is not None:
                 return lambda _, *args: compiled(*args)
-        budget = config.memory_budget if unit is None else None
+        budget = self.budget if unit is None else None
         code = Code(graph, strides_of(tensors), unit, owned=self.owned, budget=budget)
         return code.function
 
@@ -157,18 +169,3 @@ class Executable:
         for node in self.nodes:
             refuse_if_too_large(node, 0 if node.tagged else memory.allocation(node))
         self._largest_call = call.size or 0
-
-
-def refuse_if_too_large(node: Node, size: float) -> None:
-    if size > (1 << 30) and size > (capacity := _capacity(node.device)):
-        raise torch.OutOfMemoryError(
-            f"a tensor in this transform needs {size / 1e9:,.1f} GB, and the {node.device} has "
-            f"{capacity / 1e9:,.1f} GB of memory. Ask for less of it: jetfold.hvp, jvp or vjp give "
-            "its product with a vector, and jetfold.laplacian or hessian_diagonal its diagonal."
-        )
-
-
-def _capacity(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return physical_memory() if device.type == "cpu" else float("inf")

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from jetfold import _torch
-from jetfold._config import config
 from jetfold._graph import LEAF, Graph, Nodes, ancestors
 from jetfold._products import kernels
 from jetfold._runtime import layout, memory
 from jetfold._runtime.codegen import Code
+from jetfold._runtime.limits import budget_on, device_of
 from jetfold._transforms.cost import node_cost
 
 _LONGEST = 2500
@@ -73,7 +73,8 @@ def _suits(graph: Graph) -> bool:
         and all(x.op.fusible and not x.dtype.is_complex and x.device.type != "meta" for x in nodes)
         and (
             any(x.tagged for x in nodes)
-            or memory.peak(memory.schedule(graph.outputs), graph.outputs) <= config.memory_budget
+            or memory.peak(memory.schedule(graph.outputs), graph.outputs)
+            <= budget_on(device_of(nodes))
         )
     )
 

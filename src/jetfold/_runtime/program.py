@@ -11,7 +11,6 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._config import config
 from jetfold._graph import Graph, Node, ancestors, leaf
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime import memory
@@ -221,10 +220,10 @@ class Bridge:
         if fused and len(self.pullbacks) == 1 and self._pure and self.pullbacks[0].loss:
             return "gradients" if self.expected else "inputs"
         size = self.residual_bytes(call)
-        if not self._pure or size <= min(_CHEAP_TO_KEEP, config.memory_budget):
+        if not self._pure or size <= min(_CHEAP_TO_KEEP, forward.budget):
             return "residuals"
-        limit = config.memory_budget
-        if forward.tileable and forward.graph.outputs[0].device.type == "cpu":
+        limit = forward.budget
+        if forward.tileable and forward.device.type == "cpu":
             limit = 0 if call.chunk else min(limit, _CPU_KEPT)
         return "residuals" if size <= limit and self.expected else "inputs"
 
