@@ -1,13 +1,21 @@
 """The settings that users may change."""
 
+import contextlib
 import os
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def physical_memory() -> int:
+    """The machine's memory, or the share of it that a container is held to."""
     try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError):
-        return 32 << 30  # the system does not say
+        size = 32 << 30  # the system does not say
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError), open(path) as limit:  # or it reads "max"
+            size = min(size, int(limit.read()))
+    return size
 
 
 class Config:

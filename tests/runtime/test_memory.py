@@ -9,7 +9,9 @@ from programs import Kernels, gradients, mlp, random_program
 from torch.testing import assert_close
 
 import jetfold
-from jetfold import grad, vmap
+from jetfold import _config, grad, vmap
+from jetfold._bench.models.resnet import fcn_resnet
+from jetfold._runtime import remat
 
 
 def chain(weights):
@@ -60,3 +62,24 @@ def test_residuals_are_kept_while_they_fit(budget):
     budget(50_000)
     assert jetfold.explain(vmap(jetfold.laplacian(net)), x).saved_bytes == 0
     assert rows_in_backward() == 8
+
+
+def test_a_full_size_segmenters_hessian_product_is_planned_within_a_third_of_16_gb(
+    budget, monkeypatch
+):
+    with torch.device("meta"):
+        f, weights = fcn_resnet((8, 3, 480, 480))
+    scored, regret = [], remat._Replay._regret
+    monkeypatch.setattr(remat._Replay, "_regret", lambda *xs: scored.append(1) or regret(*xs))
+    budget(16e9 / 3)
+    vectors = tuple(map(torch.empty_like, weights))
+    assert jetfold.explain(lambda: jetfold.vhp(f, weights, vectors)).peak_bytes <= 16e9 / 3
+    assert 0 < len(scored) < 20_000
+
+
+def test_the_default_budget_heeds_a_containers_limit(tmp_path, monkeypatch):
+    unlimited, limited = tmp_path / "unlimited", tmp_path / "limited"
+    unlimited.write_text("max\n")
+    limited.write_text("3000000\n")
+    monkeypatch.setattr(_config, "_CONTAINER_LIMITS", (tmp_path / "absent", unlimited, limited))
+    assert _config.Config().memory_budget == 1_000_000
