@@ -4,9 +4,12 @@ import dataclasses
 
 import pytest
 import torch
+from programs import Kernels
 
+import jetfold
 from jetfold._bench import registry
 from jetfold._bench.agreement import quantities, relative_error
+from jetfold._bench.models import regression
 from jetfold._bench.workload import Settings
 from jetfold._bench.workloads import operators, products
 from jetfold._bench.workloads.tasks import ALL_TASKS, FAST_TASKS
@@ -67,3 +70,14 @@ def test_a_users_file_runs_on_the_default_back_ends(measure, workload_file):
         ("torch.func", "ok"),
         ("jetfold", "ok"),
     ]
+
+
+def test_under_jit_many_argument_checks_cost_one_read():
+    f, (freedom, *others) = regression.ppl_robust_reg()
+    gradient = jetfold.jit(jetfold.grad(f))
+    gradient(freedom, *others)
+    with Kernels() as kernels:
+        gradient(freedom, *others)
+    assert not kernels.calls["all"]
+    with pytest.raises(ValueError, match="support or constraint"):
+        gradient(-freedom, *others)

@@ -81,8 +81,9 @@ class _Traced:
         job, self.session = session.job, session
         self.guards = Guards(surroundings, job.tensors)
         drawn = [i for i, _ in session.draws]
+        ours = {*drawn, *session.literals}  # nobody else can change these
         self.guards.described = [
-            (i, d) for i, d in self.guards.described[self.count :] if i not in drawn
+            (i, d) for i, d in self.guards.described[self.count :] if i not in ours
         ]
         positions = {id(tensor): i for i, tensor in enumerate(job.tensors)}
         self.readers = [sparse.trees.Reader(source, positions) for source in session.sparse_inputs]

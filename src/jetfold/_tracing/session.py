@@ -13,7 +13,7 @@ from jetfold._errors import unsupported
 from jetfold._tracing import custom, functions, sparse
 from jetfold._tracing.dispatch import Recorder
 from jetfold._tracing.placeholder import Placeholder
-from jetfold._tracing.tape import ALIAS, EXTERNAL, Job, Tape, dense
+from jetfold._tracing.tape import ALIAS, EXTERNAL, FAILURES, Job, Tape, dense
 from jetfold._tracing.trace import Trace
 from jetfold._tracing.views import Ref
 
@@ -80,7 +80,9 @@ class Session:
         self.targets = list(trace.outside.mutated.values())
         outputs += [ref.value for ref in trace.outside.mutated]
         self.errors = [error for _, error in trace.checks]
-        outputs += [value for value, _ in trace.checks]
+        checks = tuple(value for value, _ in trace.checks)
+        self.checked_together = trace.once == "jit" and len(checks) > 1
+        outputs += [trace.record(FAILURES, checks, 0)] if self.checked_together else checks
         live = [x for reference in trace.issued if (x := reference()) is not None]
         live = [x for x in live if not trace.flags[x.ref.value] & trace.closed]
         holders = {x.ref: x for x in live}
@@ -93,6 +95,7 @@ class Session:
         self.job = self._job(trace, outputs)
         places = {value: i for i, value in enumerate(trace.tensors)} if trace.once else {}
         self.draws = [(places[v], sampler) for v, sampler in trace.draws if trace.once]
+        self.literals = {i for v, i in places.items() if not trace.flags[v] & EXTERNAL}
 
     def _salvage(self, trace: Trace) -> None:
         """The function failed. Its writes so far still happen, and what it cached stays usable."""
@@ -124,10 +127,14 @@ class Session:
             leaves[i] = next(remaining)
         if len(results) > len(self.slots):
             updates = [next(remaining) for _ in targets]
-            for error in self.errors:
-                verdict = next(remaining)
-                if not verdict.is_meta and not verdict.all():
-                    raise type(error)(*error.args)
+            if self.checked_together:
+                failures = next(remaining).tolist()
+            else:
+                verdicts = [next(remaining) for _ in self.errors]
+                failures = [not (x.is_meta or x.all()) for x in verdicts]
+            if True in failures:
+                error = self.errors[failures.index(True)]
+                raise type(error)(*error.args)
             for target, update in zip(targets, updates, strict=True):
                 tracked = not (target.is_leaf and target.requires_grad)
                 with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):

@@ -133,6 +133,20 @@ class _Element(Step):
 SAMPLE = _Element()
 
 
+class _Failures(Step):
+    """For each of some conditions, whether an entry is false. Python reads them all at once."""
+
+    def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
+        passed = p.zeros(Type((), torch.bool, p.CPU))
+        failed = [
+            passed if x.device.type == "meta" else p.like(p.sum_(~x), passed) for x in operands
+        ]
+        return [p.stack(failed)]
+
+
+FAILURES = _Failures()
+
+
 @dataclass(frozen=True)
 class Staged(Step):
     """A transform. Its operands are `outputs` values, then `variables` sources, then vectors."""
