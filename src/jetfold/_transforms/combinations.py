@@ -12,12 +12,13 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Type
-from jetfold._transforms.uses import Array, Terms
+from jetfold._transforms.terms import Array, Terms
 
 Basis = dict[int, dict[int, float]]
 """For each pivot, in order, the weight of each entry in its combination."""
 
-_MOST_ROWS, _MOST_WEIGHTS = 256, 50_000
+_MOST_WORK = 60_000
+"""Rows times weights. Beyond it, elimination would take seconds, so each entry stands alone."""
 
 
 def units(entries: Sequence[int] | range) -> Basis:
@@ -52,7 +53,7 @@ def basis_of(used: Sequence[Terms], split: Callable[[Terms], tuple[Array, Array]
 
 
 def _reduced(single: set[int], rows: Sequence[Sequence[tuple[int, float]]]) -> Basis:
-    if len(rows) > _MOST_ROWS or sum(map(len, rows)) > _MOST_WEIGHTS:
+    if len(rows) * sum(map(len, rows)) > _MOST_WORK:
         return units(sorted(single.union(entry for row in rows for entry, _ in row)))
     basis: dict[int, dict[int, Fraction]] = {}  # exact, so that no small weight is lost
 

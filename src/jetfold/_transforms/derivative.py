@@ -6,14 +6,13 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from jetfold import _primitives as p
-from jetfold._graph import PART, Node, Nodes, Primitive, ancestors, between, rewrite
+from jetfold._graph import Node, Nodes, Primitive, between
 from jetfold._transforms.adjoint import hessian_by_adjoints
 from jetfold._transforms.batching import vmapped
 from jetfold._transforms.combinations import Basis, as_matrix, at_pivots
 from jetfold._transforms.reverse import pull
-from jetfold._transforms.staged import JACOBIAN
 from jetfold._transforms.taylor import Jets, Stacked, Unrolled, seeds_for
-from jetfold._transforms.uses import Terms, block_terms
+from jetfold._transforms.terms import Terms, block_terms
 
 HESSIAN = Primitive("hessian", lambda *_, count, types: list(types), None)
 """A Jacobian of a Jacobian by the same variables: a block for each output and pair of them."""
@@ -41,42 +40,6 @@ def is_free(node: Node) -> bool:
         and not any(x.op.barrier for x in between(variables, outputs) if x.inexact)
         and all(x.inexact and not x.dtype.is_complex for x in node.args)
     )
-
-
-def pair_up(outputs: Nodes) -> list[Node]:
-    """Turn Jacobians of Jacobians into Hessians, from the outside in."""
-    inner_of: dict[Node, Node] = {}
-    taken = set()
-    for node in reversed(ancestors(outputs)):
-        if (
-            node.op is JACOBIAN
-            and node not in taken
-            and (inner := _inner_jacobian(node)) is not None
-        ):
-            inner_of[node] = inner
-            taken.add(inner)
-    done: dict[Node, Any] = {}
-
-    def rule(node: Node, args: list[Any]) -> Node | None:
-        if node not in inner_of:
-            return None
-        inner = done[inner_of[node]]
-        return HESSIAN(*inner.args, count=inner.params["count"], types=node.parts)
-
-    return rewrite(outputs, rule, done)
-
-
-def _inner_jacobian(outer: Node) -> Node | None:
-    blocks, variables = split(outer, outer.args)
-    inner = blocks[0].args[0] if blocks[0].op is PART else None
-    if inner is None or inner.op is not JACOBIAN or list(blocks) != inner.unpack():
-        return None
-    outputs, own = split(inner, inner.args)
-    if [x.args[0] for x in own] != list(variables) or not is_free(inner):
-        return None
-    # The function must see the outer variables only through the inner ones.
-    nodes = ancestors(outputs, set(own), min(x.serial for x in variables))
-    return inner if set(variables).isdisjoint(nodes) else None
 
 
 def entries(node: Node) -> dict[Node, Callable[[], Terms]]:

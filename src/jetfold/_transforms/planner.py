@@ -12,18 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from jetfold import _primitives as p
 from jetfold._graph import Graph, Node, Nodes, ancestors
+from jetfold._primitives import VARIABLE
 from jetfold._rewrites.markers import drop_variables
 from jetfold._rewrites.sinking import sink_into_loops
-from jetfold._transforms import derivative
+from jetfold._transforms import derivative, pairing
 from jetfold._transforms.combinations import Basis, basis_of, units
+from jetfold._transforms.constants import Constants
 from jetfold._transforms.cost import node_cost
 from jetfold._transforms.derivative import HESSIAN, Method
 from jetfold._transforms.expansion import expand_all
 from jetfold._transforms.staged import JACOBIAN, literal
-from jetfold._transforms.taylor import active_path
-from jetfold._transforms.uses import Constants, Rows, Terms, uses
+from jetfold._transforms.taylor import active_path, is_singular
+from jetfold._transforms.terms import Terms
+from jetfold._transforms.uses import Rows, uses
 
 _MOST_LANES = 12
 """Directions and combinations, together, that are worth a node each."""
@@ -60,37 +62,36 @@ def as_written(outputs: Nodes) -> list[Node]:
 def plan(staged: Graph, given: Mapping[Node, torch.Tensor] | None = None) -> Plan:
     """`given` holds the inputs that may be taken for constants, if that gives a cheaper plan."""
     written = _candidate("as written", staged.outputs, {})
-    paired = (
-        derivative.pair_up(staged.outputs)
-        if any(x.op is JACOBIAN for x in ancestors(staged.outputs))
-        else None
-    )
-    if paired is None:
+    if not any(x.op is JACOBIAN for x in ancestors(staged.outputs)):
         return Plan([written], [])
+    nested = pairing.batch_uses(staged.outputs)
+    paired, singular = pairing.pair_through(pairing.pair_up(nested))
     constants = Constants({})
-    demands = [_demands(outputs, constants) for outputs in (paired, staged.outputs)]
+    demands = [_demands(outputs, constants) for outputs in (paired, nested)]
     if given:
         assuming = Constants(given)
-        fewer = [_demands(outputs, assuming) for outputs in (paired, staged.outputs)]
+        fewer = [_demands(outputs, assuming) for outputs in (paired, nested)]
         if assuming.read and sum(d.vectors for d in fewer[0]) < sum(d.vectors for d in demands[0]):
             demands, constants = fewer, assuming
 
     candidates = [written]
     tried: list[dict[Node, Method]] = [{}]
-    for name, outputs, methods in _strategies(paired, staged.outputs, *demands):
+    for name, outputs, methods in _strategies(paired, nested, *demands):
         if methods is not None and methods not in tried:
             tried.append(methods)
             with contextlib.suppress(_TooLong):
-                candidates.append(_candidate(name, outputs, methods))
+                candidates.append(
+                    _candidate(name, outputs, methods, singular and outputs is paired)
+                )
     # A lone Jacobian in the other mode comes out transposed, so that has to gain clearly.
     margin = _LONE_MARGIN if len(demands[1]) == 1 and demands[1][0].is_whole else 1
     candidates.sort(key=lambda candidate: candidate.cost * (1 if candidate is written else margin))
     return Plan(candidates, [] if candidates[0] is written else list(constants.read))
 
 
-def _candidate(name: str, outputs: Nodes, methods: Mapping[Node, Method]) -> Candidate:
-    singular = False
-
+def _candidate(
+    name: str, outputs: Nodes, methods: Mapping[Node, Method], singular: bool = False
+) -> Candidate:
     def expand(node: Node, args: list[Any]) -> list[Node]:
         nonlocal singular
         if node in methods:
@@ -102,20 +103,12 @@ def _candidate(name: str, outputs: Nodes, methods: Mapping[Node, Method]) -> Can
                 and len(path) * (len(method.directions) + len(method.second)) > _LONGEST_UNROLLED
             ):
                 raise _TooLong
-            singular = singular or any(_is_singular(x, active) for x in path)
+            singular = singular or any(is_singular(x, active) for x in path)
             return derivative.expand(node, args, method)
         return literal(node, args)
 
     results = sink_into_loops(drop_variables(expand_all(outputs, expand)))
     return Candidate(name, results, sum(map(node_cost, ancestors(results))), singular)
-
-
-def _is_singular(node: Node, active: set[Node]) -> bool:
-    if node.op is p.DIV:
-        return node.args[1] in active or not p.value_of(node.args[1])
-    if node.op is p.POW:
-        return p.value_of(node.args[1]) not in range(64)
-    return node.op.singular
 
 
 class _Demand:
@@ -125,8 +118,7 @@ class _Demand:
         self.node, self.used, self.order = node, used, 2 if node.op is HESSIAN else 1
         self.outputs, self.variables = derivative.split(node, node.args)
         self.n, self.m = (sum(x.size for x in xs) for xs in (self.variables, self.outputs))
-        points = [x.args[0] if self.order == 1 else x.args[0].args[0] for x in self.variables]
-        self.site = tuple(points)
+        self.site = tuple(map(_point, self.variables))
 
     @functools.cached_property
     def columns(self) -> Basis | None:
@@ -177,6 +169,12 @@ class _Demand:
             return range(self.n)
         found = [a[t.weight != 0] for t in self.used for a in (t.first, t.second)[: self.order]]
         return np.unique(np.concatenate([np.zeros(0, np.int64), *found])).tolist()  # type: ignore[no-any-return]
+
+
+def _point(x: Node) -> Node:
+    while x.op is VARIABLE:
+        x = x.args[0]
+    return x
 
 
 def _all(size: int) -> Basis | None:

@@ -36,6 +36,15 @@ def is_affine(node: Node) -> bool:
     return op in _AFFINE or not op.differentiable or (len(op.linear) == 1 and op.jvp is None)
 
 
+def is_singular(node: Node, active: set[Node]) -> bool:
+    """Whether the mode of a derivative can show here, given the nodes that vary."""
+    if node.op is p.DIV:
+        return node.args[1] in active or not p.value_of(node.args[1])
+    if node.op is p.POW:
+        return p.value_of(node.args[1]) not in range(64)
+    return node.op.singular
+
+
 def curvature(node: Node, u: Tangents, v: Tangents) -> Any:
     """D²f[u, v]."""
     if is_affine(node):

@@ -1,0 +1,45 @@
+"""The values that are known at planning time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from jetfold import _primitives as p
+from jetfold import _torch
+from jetfold._graph import LEAF, Node, ancestors
+
+_LARGEST_CONSTANT = 1 << 20
+
+
+class Constants:
+    """Gives a node's value in NumPy, or `None`. An input counts only if it is among `given`."""
+
+    def __init__(self, given: Mapping[Node, torch.Tensor]) -> None:
+        self.given = given
+        self.read: set[Node] = set()
+
+    def __call__(self, node: Node) -> Any:
+        nodes = ancestors([node])
+        if len(nodes) > 64 or not all(map(self._is_known, nodes)):
+            return None
+        values: dict[Node, Any] = {}
+        with _torch.Suspended():
+            for x in nodes:
+                if x.op is LEAF:
+                    values[x] = self.given[x]
+                elif x.op.kernel is None:
+                    values[x] = values[x.args[0]]
+                else:
+                    values[x] = x.op.kernel(*(values[arg] for arg in x.args), **x.params)
+            result = values[node].detach().to("cpu", torch.float64).numpy()
+        self.read.update(x for x in nodes if x.op is LEAF)
+        return result if np.isfinite(result).all() else None
+
+    def _is_known(self, x: Node) -> bool:
+        if x.size > _LARGEST_CONSTANT or x.dtype.is_complex or x.device.type == "meta":
+            return False
+        if x.op is LEAF:
+            return x in self.given
+        return x.op in (p.STOP, p.FREEZE) or (x.op.kernel is not None and x.op.pure)
