@@ -79,7 +79,7 @@ class Application(NamedTuple):
 
     def probe(self, result_size: int = 0) -> tuple[Any, list[Any]]:
         """PyTorch's result on zeros, and the zeros."""
-        size = result_size + sum(math.prod(x.shape) for x in self.operands if isinstance(x, Meta))
+        size = result_size + sum(_extent(x) for x in self.operands if isinstance(x, Meta))
         if self.op.is_view or size > _REAL_PROBE:
             try:
                 return self._probe(meta=True)
@@ -132,11 +132,19 @@ def check_plain(tensor: torch.Tensor) -> None:
         raise unsupported(f"a {kind} tensor here", "Convert it to a dense tensor outside.")
 
 
+def _span(x: Meta) -> int:
+    return 1 + sum(max(n - 1, 0) * step for n, step in zip(x.shape, x.strides, strict=True))
+
+
+def _extent(x: Meta) -> int:
+    """A column of a large tensor has few entries, but a probe would need all that lies between."""
+    return max(math.prod(x.shape), _span(x))
+
+
 def _zeros(like: Meta, meta: bool) -> torch.Tensor:
     if meta:
         return torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device="meta")
-    span = 1 + sum(max(n - 1, 0) * step for n, step in zip(like.shape, like.strides, strict=True))
-    storage = torch.zeros(span, dtype=like.dtype, device=like.device)
+    storage = torch.zeros(_span(like), dtype=like.dtype, device=like.device)
     return storage.as_strided(like.shape, like.strides)
 
 
