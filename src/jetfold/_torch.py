@@ -21,6 +21,8 @@ try:
     _Key = _C.DispatchKey
     _push_dispatch, _pop_dispatch = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
     _push_function, _pop_function = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
+    _count_functions, _count_dispatches = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
+    all_true: Callable[[torch.Tensor], torch.Tensor] = torch._is_all_true
     _Exclude, _SetExcluded = _C._ExcludeDispatchKeyGuard, _C._SetExcludeDispatchKeyGuard
     _FunctionBase: Any = torch.autograd.function._SingleLevelFunction
     Unobserved: Callable[[], Any] = _C.DisableTorchFunction
@@ -34,6 +36,21 @@ try:
     _frames = _C._dynamo.eval_frame
     _SKIP_FRAMES = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
     broadcast_prefix: Callable[..., list[Any] | None] = pytree._broadcast_to_and_flatten
+    no_autocast: Callable[[], Any] = _C._DisableAutocast
+    _PLACES = (
+        (_func_apis, "vmap_impl"),
+        (_func_transforms, "grad_and_value_impl"),
+        (_func_transforms, "_vjp_with_argnums"),
+        (_func_transforms, "_jvp_with_argnums"),
+        (_C.ScriptFunction, "__call__"),
+        (_C.ScriptMethod, "__call__"),
+    )
+    _USED_BELOW = """_DisableTorchDispatch _PreserveDispatchKeyGuard _RestorePythonTLSSnapshot
+    _dispatch_has_kernel _dispatch_keys _functorch _jit_interpret_graph
+    _set_meta_in_tls_dispatch_include _swap_tensor_impl _vmapmode_decrement_nesting
+    _vmapmode_increment_nesting"""
+    for _owner, _name in (*_PLACES, *((_C, name) for name in _USED_BELOW.split())):
+        getattr(_owner, _name)
 except (ImportError, AttributeError) as error:
     raise ImportError(
         f"jetfold needs a private hook that PyTorch {torch.__version__} lacks ({error}). "
@@ -129,6 +146,10 @@ def function_mode(mode: Any) -> Iterator[None]:
         _pop_function()
 
 
+def has_function_modes() -> bool:
+    return bool(_count_functions())
+
+
 class Recording:
     """A context that sends this thread's operations, composites whole, to two modes.
 
@@ -156,18 +177,24 @@ class Recording:
 class Suspended:
     """A context in which nothing is recorded, and operations run on bare kernels."""
 
+    __slots__ = ("dispatches", "functions", "guard", "trace")
+
     def __enter__(self) -> None:
         self.trace, state.trace = state.trace, None
-        self.functions = [_pop_function() for _ in range(_C._len_torch_function_stack())]
-        self.dispatches = [_pop_dispatch(None) for _ in range(_C._len_torch_dispatch_stack())]
+        self.functions: tuple[Any, ...] = ()
+        self.dispatches: tuple[Any, ...] = ()
+        while _count_functions():
+            self.functions = (_pop_function(), *self.functions)
+        while _count_dispatches():
+            self.dispatches = (_pop_dispatch(None), *self.dispatches)
         self.guard = _Exclude(_ABOVE_KERNELS)
         self.guard.__enter__()
 
     def __exit__(self, *_: object) -> None:
         self.guard.__exit__(None, None, None)
-        for mode in reversed(self.dispatches):
+        for mode in self.dispatches:
             _push_dispatch(mode)
-        for mode in reversed(self.functions):
+        for mode in self.functions:
             _push_function(mode)
         state.trace = self.trace
 
@@ -182,6 +209,12 @@ def redispatch(mode: Any, function: Callable[..., Any], args: Any, kwargs: Any) 
             _pop_dispatch(None)
 
 
+def kernel_of(op: OpOverload) -> Callable[..., Any]:
+    """The operation without its Python wrapper."""
+    return op._op
+
+
+@functools.cache
 def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
     """PyTorch's definition of an operation in terms of others, if autograd relies on one."""
     key = _Key.CompositeImplicitAutograd
@@ -242,59 +275,69 @@ def storage_id(tensor: torch.Tensor) -> int:
     return identity
 
 
-@functools.cache
-def hook_functions(apply: Callable[..., Any]) -> None:
-    """Send custom `autograd.Function`s to `apply(trace, cls, ...)` in threads that are tracing."""
-
-    def hooked(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if state.trace is None:
-            return super(_FunctionBase, cls).apply(*args, **kwargs)
-        return apply(state.trace, cls, *args, **kwargs)
-
-    _FunctionBase.apply = classmethod(hooked)
-
-
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def hidden_from_dynamo(function: _Function) -> _Function:
     """`torch.compiler.disable`, without the import of Dynamo."""
+    vars(function)["_torchdynamo_disable"] = True
     _frames.set_code_exec_strategy(function.__code__, _SKIP_FRAMES)
     return function
 
 
-class FuncDetour:
-    """While a thread records, the `torch.func` transforms that it calls are replaced.
+def _interpret(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = [script.owner, *args] if isinstance(script, _C.ScriptMethod) else list(args)
+    for argument in script.schema.arguments[len(given) :]:
+        if argument.name not in kwargs and not argument.has_default_value():
+            raise RuntimeError(f"{script.name}() is missing the argument {argument.name!r}")
+        given.append(kwargs.pop(argument.name, argument.default_value))
+    if kwargs or len(given) > len(script.schema.arguments):
+        raise RuntimeError(f"{script.name}() got arguments that it does not take")
+    return _C._jit_interpret_graph(script.inlined_graph, tuple(given))
 
-    Each of them ends in one of four functions, whatever name it was imported under.
+
+class Detours:
+    """While any thread records, what neither mode sees comes here. Other threads pass through.
+
+    `transforms` replace the four functions in which those of `torch.func` end, whatever name they
+    were imported under. `function(trace, cls, ...)` replaces a custom Function's `apply`.
+    TorchScript runs unoptimised: its differentiable subgraphs would detach their inputs.
     """
 
-    _PLACES = (
-        (_func_apis, "vmap_impl"),
-        (_func_transforms, "grad_and_value_impl"),
-        (_func_transforms, "_vjp_with_argnums"),
-        (_func_transforms, "_jvp_with_argnums"),
-    )
+    transforms: tuple[Callable[..., Any], ...]
+    function: Callable[..., Any]
 
     def __init__(self) -> None:
-        self.replacements: tuple[Callable[..., Any], ...] = ()
-        self._detours = [functools.partial(self._call, i) for i in range(len(self._PLACES))]
+        self._detours = [self._detour(i) for i in range(len(_PLACES))]
+        self._apply: Any = classmethod(
+            lambda cls, /, *args, **kwargs: self._function(cls, args, kwargs)
+        )
         self._originals: list[Any] = []
         self._users, self._lock = 0, threading.Lock()
 
-    def _call(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
-        functions = self._originals if state.trace is None else self.replacements
-        return functions[index](*args, **kwargs)
+    def _detour(self, index: int) -> Callable[..., Any]:
+        def detour(*args: Any, **kwargs: Any) -> Any:
+            if state.trace is None:
+                return self._originals[index](*args, **kwargs)
+            return (*self.transforms, _interpret, _interpret)[index](*args, **kwargs)
+
+        return detour
+
+    def _function(self, cls: Any, args: Any, kwargs: Any) -> Any:
+        if state.trace is None:
+            return super(_FunctionBase, cls).apply(*args, **kwargs)
+        return self.function(state.trace, cls, *args, **kwargs)
 
     def _install(self, functions: list[Any]) -> None:
-        for (module, name), function in zip(self._PLACES, functions, strict=True):
-            setattr(module, name, function)
+        for (owner, name), function in zip(_PLACES, functions, strict=True):
+            setattr(owner, name, function)
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._originals = [getattr(module, name) for module, name in self._PLACES]
+                self._originals = [vars(owner)[name] for owner, name in _PLACES]
                 self._install(self._detours)
+                _FunctionBase.apply = self._apply
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
@@ -302,9 +345,10 @@ class FuncDetour:
             self._users -= 1
             if not self._users:
                 self._install(self._originals)
+                del _FunctionBase.apply
 
 
-func_detour = FuncDetour()
+detours = Detours()
 
 
 def is_inside_func() -> bool:
@@ -359,32 +403,26 @@ def over_batched_grads(
 ) -> dict[int, torch.Tensor]:
     """Call `backward` once, or for each sample if one of PyTorch's `vmap`s maps the cotangents."""
     given, functorch = [x for x in cotangents if x is not None], _C._functorch
+    outside: Any = contextlib.nullcontext
     if any(map(functorch.is_legacy_batchedtensor, given)):
-        level = _C._vmapmode_increment_nesting() - 1
+        level, owner = _C._vmapmode_increment_nesting() - 1, torch
         _C._vmapmode_decrement_nesting()
-        mapped, add = functorch.is_legacy_batchedtensor, torch._add_batch_dim
-        remove, outside = torch._remove_batch_dim, contextlib.nullcontext[None]
+        mapped = functorch.is_legacy_batchedtensor
     elif _func_is_active() and any(map(functorch.is_batchedtensor, given)):
-        level = functorch.current_level()
-        mapped, add = lambda x: functorch.maybe_get_level(x) == level, functorch._add_batch_dim
-        remove, outside = (
-            functorch._remove_batch_dim,
-            _pyfunctorch.temporarily_pop_interpreter_stack,
-        )
+        level, owner = functorch.current_level(), functorch
+        mapped = lambda x: functorch.maybe_get_level(x) == level
+        outside = _pyfunctorch.temporarily_pop_interpreter_stack
     else:
         return backward(cotangents)
-    stacks = {
-        i: remove(x, level, 1, 0) for i, x in enumerate(cotangents) if x is not None and mapped(x)
-    }
+    places = [i for i, x in enumerate(cotangents) if x is not None and mapped(x)]
+    stacks = {i: owner._remove_batch_dim(cotangents[i], level, 1, 0) for i in places}
     with outside():
         rows = [
-            backward(
-                [dict(zip(stacks, row, strict=True)).get(i, x) for i, x in enumerate(cotangents)]
-            )
-            for row in zip(*stacks.values(), strict=True)
+            backward([stacks[i][k] if i in stacks else x for i, x in enumerate(cotangents)])
+            for k in range(len(stacks[places[0]]))
         ]
         stacked = {i: torch.stack([row[i] for row in rows]) for i in rows[0]}
-    return {i: add(x, 0, level) for i, x in stacked.items()}
+    return {i: owner._add_batch_dim(x, 0, level) for i, x in stacked.items()}
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -392,17 +430,14 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and torch.autograd.forward_ad._current_level < 0
-        and not torch._C._are_functorch_transforms_active()
+        and not _func_is_active()
         and not torch._C._functorch.is_legacy_batchedtensor(tensor)
     )
 
 
 def is_observed() -> bool:
     """Whether any dispatch mode is active."""
-    return torch._C._len_torch_dispatch_stack() > 0
-
-
-no_autocast = torch._C._DisableAutocast
+    return bool(_count_dispatches())
 
 
 def stored_indices(matrix: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """From a tape to its program, and from the user's function to its results."""
 
+import gc
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from jetfold._tracing.trace import Trace
 
 _PATIENCE = 2
 """How many sets of numbers a tape is compiled for, before those that differ become inputs."""
+_LONG_TAPE = 2000
 
 
 class _Family:
@@ -80,8 +82,16 @@ def program_for(job: Job, compiler: Compiler | None = None) -> tuple[Program, li
 
 
 def run(job: Job) -> list[Tensor]:
-    program, numbers = program_for(job)
-    return program([*job.tensors, *numbers], Call(job.size, job.chunk))
+    # Python's collector would walk a long program's nodes again and again while they are built.
+    pause = len(job.tape.entries) > _LONG_TAPE and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        program, numbers = program_for(job)
+        return program([*job.tensors, *numbers], Call(job.size, job.chunk))
+    finally:
+        if pause:
+            gc.enable()
 
 
 def run_only(job: Job, outputs: tuple[int, ...]) -> list[Tensor]:

@@ -11,7 +11,8 @@ from jetfold._api.cache import traced
 from jetfold._errors import unsupported
 from jetfold._tracing import sparse
 from jetfold._tracing.batches import sample, stack
-from jetfold._tracing.mutation import write
+from jetfold._tracing.chunks import ChunkedDraws
+from jetfold._tracing.mutation import check_not_leaf, write
 from jetfold._tracing.placeholder import placeholder
 from jetfold._tracing.session import flatten, unflatten
 from jetfold._tracing.tape import dense
@@ -77,6 +78,15 @@ def vmap(
         def body(trace: Trace) -> list[Any]:
             if not trace.maps and chunk_size is not None:
                 trace.chunk = min(chunk_size, trace.chunk or chunk_size)
+            draws, device = None, next(iter(stacks.values())).device
+            chunk = chunk_size or sizes[0]
+            if (
+                outermost
+                and randomness == "different"
+                and chunk < sizes[0]
+                and device.type != "meta"
+            ):
+                draws = ChunkedDraws(sizes[0], chunk, device)
             return _map(
                 trace,
                 call,
@@ -85,6 +95,7 @@ def vmap(
                 size=sizes[0],
                 randomness=randomness,
                 at_run_time=outermost,
+                draws=draws,
             )
 
         results = zip(traced(body), layout[1], strict=True)
@@ -170,6 +181,7 @@ def _map(
         results[i] = placeholder(Ref(trace, next(stacked), meta))
     for i in changed:
         if level.at_run_time:
+            check_not_leaf(stacks[i])
             _check_alone(trace, stacks[i], level.sources[list(refs).index(i)])
             trace.outside.mutated[Ref(trace, next(stacked), refs[i].meta)] = stacks[i]
         else:

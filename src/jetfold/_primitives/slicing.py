@@ -30,22 +30,24 @@ def _window(axis: int, start: int, count: int, step: int) -> tuple[slice, ...]:
     return (*[slice(None)] * axis, slice(start, start + count * step, step))
 
 
-def _slice_of_concat(x: Node, axis: int, start: int, count: int, step: int) -> Node | None:
-    if x.params["axis"] != axis:
-        if count == 1 and len(x.args) == x.shape[x.params["axis"]] <= 16:
-            return concat([narrow(part, axis, start, 1) for part in x.args], x.params["axis"])
-        return None
-    whole, last = x, (count - 1) * step
-    while x.op is CONCAT and x.params["axis"] == axis:
-        offset = 0
+def _source(x: Node, axis: int, start: int, count: int, step: int) -> tuple[Node, int, int]:
+    """Follow a window back through slices, joins and embeddings: a loop of writes chains many."""
+    while x.op in (SLICE, CONCAT, EMBED) and x.params["axis"] == axis:
+        if x.op is SLICE:
+            stride = x.params["step"]
+            x, start, step = x.args[0], x.params["start"] + start * stride, step * stride
+            continue
+        if x.op is EMBED and x.params["step"] != 1:
+            break
+        offset = x.params.get("start", 0)
         for part in x.args:
-            if offset <= start and start + last < offset + part.shape[axis]:
+            if offset <= start and start + (count - 1) * step < offset + part.shape[axis]:
                 x, start = part, start - offset
                 break
             offset += part.shape[axis]
         else:
             break
-    return None if x is whole else narrow(x, axis, start, count, step)
+    return x, start, step
 
 
 def _simplify_slice(x: Node, axis: int, start: int, count: int, step: int) -> Node | None:
@@ -66,11 +68,13 @@ def _simplify_slice(x: Node, axis: int, start: int, count: int, step: int) -> No
         rank = sum(size != 1 for size in x.shape[:axis])
         origin = [i for i, size in enumerate(inner.shape) if size != 1][rank]
         return reshape(narrow(inner, origin, start, count, step), shape)
-    if x.op is SLICE and params["axis"] == axis:
-        start = params["start"] + start * params["step"]
-        return narrow(inner, axis, start, count, step * params["step"])
-    if x.op is CONCAT:
-        return _slice_of_concat(x, axis, start, count, step)
+    source, first, stride = _source(x, axis, start, count, step)
+    if source is not x:
+        return narrow(source, axis, first, count, stride)
+    if x.op is CONCAT and params["axis"] != axis:
+        if count == 1 and len(x.args) == x.shape[params["axis"]] <= 16:
+            return concat([narrow(part, axis, start, 1) for part in x.args], params["axis"])
+        return None
     if x.op is EMBED and params["axis"] == axis and count == 1:
         position, miss = divmod(start - params["start"], params["step"])
         if miss or not 0 <= position < inner.shape[axis]:

@@ -44,6 +44,8 @@ def physical(trace: Trace, tensor: Tensor, levels: Sequence[Level], what: str) -
     """A tensor's real values, with a leading axis for each of some open `vmap`s."""
     value = trace.value_of(tensor)
     for level in reversed(levels):
+        if level.draws is not None:
+            level.draws.finish()
         (value,) = stack(trace, level, [value])
     return trace.evaluate(value, what)
 

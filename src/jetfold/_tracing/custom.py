@@ -81,10 +81,11 @@ class Context:
         self._hooks[len(self._hooks)] = hook
 
     def _with(self, tensors: Sequence[Tensor]) -> "Context":
-        def restore(x: Any) -> Any:
-            if isinstance(x, Packed):
-                return x.unpack(restore)
+        def dense(x: Any) -> Any:
             return tensors[x.index] if isinstance(x, _Saved) else x
+
+        def restore(x: Any) -> Any:
+            return x.unpack(dense) if isinstance(x, Packed) else dense(x)
 
         context = copy.copy(self)
         vars(context).update({name: _converted(x, restore) for name, x in vars(self).items()})
@@ -218,6 +219,7 @@ def _is_dense(x: Any) -> bool:
     return isinstance(x, Tensor) and not is_sparse(x)
 
 
+@_torch.hidden_from_dynamo
 def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
     if cls is CheckpointFunction:  # it only saves memory, which is the scheduler's job
         return args[0](*args[2:])
@@ -250,8 +252,9 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
     def save(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        if is_sparse(x):
-            return Packed(x, save)
+        return Packed(x, save_dense) if is_sparse(x) else save_dense(x)
+
+    def save_dense(x: Tensor) -> _Saved:
         if id(x) in positions and id(x) not in constant:
             return _Saved(positions[id(x)])
         value = trace.value_of(x)

@@ -1,6 +1,5 @@
 """The dispatch mode: it sees every ATen operation, and picks the way in which it is recorded."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from jetfold import _torch
 from jetfold._errors import unsupported, user_line
 from jetfold._lowerings.registry import DECOMPOSITIONS, LOWERINGS
+from jetfold._tracing.annealing import SPELLINGS
 from jetfold._tracing.draws import draw
 from jetfold._tracing.mutation import mutate, rebind
 from jetfold._tracing.outside import is_shared
@@ -20,17 +20,23 @@ from jetfold._tracing.trace import Trace
 
 aten = torch.ops.aten
 Route = Callable[["Recorder", Any, Any, dict[str, Any]], Any]
+_ROUTES: dict[int, tuple[Any, list[Route]]] = {}
+"""By the operation's `id`, because an operation is slow to hash."""
 
 
 class Recorder(_torch.DispatchMode):
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
 
+    @_torch.hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.call(op, args, kwargs or {})
 
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        for route in _routes(op):
+        routes = _ROUTES.get(id(op))
+        if routes is None:
+            routes = _ROUTES[id(op)] = (op, _routes(op))
+        for route in routes[1]:
             result = route(self, op, args, kwargs)
             if result is not NotImplemented:
                 return result
@@ -38,7 +44,6 @@ class Recorder(_torch.DispatchMode):
         raise unsupported(f"the operation {op}", remedy)
 
 
-@functools.cache
 def _routes(op: Any) -> list[Route]:
     """The ways to record an operation, best first. Each may decline."""
     if op in _SPECIAL:
@@ -48,6 +53,8 @@ def _routes(op: Any) -> list[Route]:
     composite = _torch.composite_kernel(op) is not None
     random = torch.Tag.nondeterministic_seeded in op.tags and not composite
     writes_out = any(a.kwarg_only and a.alias_info is not None for a in schema.arguments)
+    if op in SPELLINGS:
+        routes.append(_respell)
     if op in DECOMPOSITIONS:
         routes.append(_decompose)
     if op in LOWERINGS:
@@ -75,6 +82,12 @@ def _lower(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> An
 
 def _decompose(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _torch.redispatch(recorder, DECOMPOSITIONS[op], *normalised(op, args, kwargs))
+
+
+def _respell(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not SPELLINGS[op].applies(args, kwargs):
+        return NotImplemented
+    return _torch.redispatch(recorder, SPELLINGS[op].function, *normalised(op, args, kwargs))
 
 
 def _expand(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -58,6 +58,8 @@ def draw(trace: Trace, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     sizes = tuple(level.size for level in levels)
     if trace.once and parameters:
         result = _seeded(trace, application, tensors, levels)
+    elif not parameters and (whole := _by_chunks(application, levels, template)) is not None:
+        result = from_physical(trace, whole, levels)
     else:
         values = [physical(trace, x, levels, str(op)) for x in parameters]
         sampler = functools.partial(_sample, application, sizes, template, values)
@@ -74,6 +76,17 @@ def draw(trace: Trace, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _expanded(trace: Trace, x: Any, like: Tensor) -> Any:
     return trace.apply(aten.expand.default, (x, like.shape), {}) if isinstance(x, Tensor) else x
+
+
+def _by_chunks(application: Application, levels: Sequence[Level], template: bool) -> Tensor | None:
+    if not levels or levels[0].draws is None:
+        return None
+    inner, whole = tuple(level.size for level in levels[1:]), None
+    if application.kwargs.get("generator") is None:
+        whole = levels[0].draws.begin(lambda n: _sample(application, (n, *inner), template, []))
+    if whole is None:
+        levels[0].draws.finish()
+    return whole
 
 
 def _drawn(trace: Trace, sampler: Any, levels: Sequence[Level]) -> Tensor:

@@ -68,12 +68,26 @@ def to_array(trace: Trace, func: Any, tensor: Tensor, *args: Any, **kwargs: Any)
 
 
 def to_python(trace: Trace, func: Any, tensor: Tensor) -> Any:
-    unknown = func is Tensor.__bool__ and not trace.has_value(tensor)
+    unknown = (
+        func is Tensor.__bool__ and (trace.mapping or trace.once) and not trace.has_value(tensor)
+    )
     if unknown and (truth := assumed(tensor)) is not None:
         return truth
-    value = trace.value(tensor)
+    if type(tensor) is Placeholder or trace.once or trace.outside.mutated:
+        return trace.ask(tensor, func)
     with _torch.Suspended():
-        return func(value)
+        return func(tensor)
+
+
+def all_true(trace: Trace, func: Any, tensor: Tensor) -> Any:
+    """The argument checks of `torch.distributions`, which only branch on the result."""
+    if trace.once or not trace.has_value(tensor):
+        return func(tensor)
+    return trace.ask(tensor, _is_all_true)
+
+
+def _is_all_true(value: Tensor) -> bool:
+    return value.is_meta or bool(value.all() if value.ndim else value)
 
 
 def on_real(trace: Trace, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from jetfold._errors import unsupported
 from jetfold._lowerings.registry import DECOMPOSITIONS, LOWERINGS, REPLACEMENTS
 from jetfold._tracing import autograd, exports, hooks, sparse, storage, subscripts, tape
 from jetfold._tracing.mutation import rebind
-from jetfold._tracing.placeholder import Placeholder
+from jetfold._tracing.placeholder import Placeholder, placeholder
 from jetfold._tracing.trace import Trace
 from jetfold._tracing.views import Ref
 
@@ -21,36 +21,42 @@ _MAYBE_SPARSE, _STRIDED = sparse.calls.MAYBE_SPARSE, torch.strided
 _SHORT_CUTS: dict[Any, dict[int, Any]] = {}
 """For a function and a pattern of plain arguments, the ATen operation that it would dispatch to.
 
-A pattern has one digit for each argument: 1 for a tensor, 2 for a number.
+A pattern has one digit in base 4 for each argument: 1 for a tensor, 2 for a number.
 """
 _DIGITS: dict[type, int] = {**dict.fromkeys(_TENSORS, 1), int: 2, float: 2}
+_NO_KEYWORDS: dict[str, Any] = {}
 
 
 class Interceptor:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
 
+    @_torch.hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.trace.loans:
-            self.trace.reclaim()
+        trace = self.trace
+        if trace.loans:
+            trace.reclaim()
+        pattern = 0
         for arg in (*args, *kwargs.values()) if kwargs else args:
-            if type(arg) in _MAYBE_SPARSE and arg.layout is not _STRIDED:
-                return sparse.calls.call(self.trace, func, args, kwargs or {})
+            kind = type(arg)
+            if kind is Placeholder:
+                pattern = pattern * 4 + 1
+            elif kind in _MAYBE_SPARSE and arg.layout is not _STRIDED:
+                return sparse.calls.call(trace, func, args, kwargs or {})
+            else:
+                pattern = pattern * 4 + _DIGITS.get(kind, 3)
         patterns = _SHORT_CUTS.get(func)
         if patterns is None:
             special = _SPECIAL.get(func)
             if special is not None:
-                return special(self.trace, func, *args, **(kwargs or {}))
+                return (
+                    special(trace, func, *args, **kwargs) if kwargs else special(trace, func, *args)
+                )
             func = REPLACEMENTS.get(func, func)
-        elif not kwargs:
-            pattern = 0
-            for arg in args:
-                pattern = pattern * 10 + _DIGITS.get(type(arg), 9)
-            op = patterns.get(pattern)
-            if op is not None and not _torch.autocast_is_on():
-                result = self.trace.apply(op, args, {})
-                if result is not NotImplemented:
-                    return result
+        elif not kwargs and (op := patterns.get(pattern)) and not _torch.autocast_is_on():
+            result = trace.apply(op, args, _NO_KEYWORDS)
+            if result is not NotImplemented:
+                return result
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
@@ -59,7 +65,9 @@ def find_short_cuts() -> None:
 
     def add(name: str, patterns: dict[int, Any], *aliases: Any) -> None:
         usable = {
-            k: op for k, op in patterns.items() if op in LOWERINGS and op not in DECOMPOSITIONS
+            int(str(k), 4): op
+            for k, op in patterns.items()
+            if op in LOWERINGS and op not in DECOMPOSITIONS
         }
         for function in (getattr(torch, name, None), getattr(Tensor, name, None), *aliases):
             if function is not None:
@@ -71,8 +79,13 @@ def find_short_cuts() -> None:
         add(name, {1: getattr(aten, name).default})
     for name in ("add", "sub", "mul", "div"):
         add(name, dict.fromkeys((11, 12), getattr(aten, name).Tensor))
-    for name in ("lt", "le", "gt", "ge"):
-        add(name, {11: getattr(aten, name).Tensor, 12: getattr(aten, name).Scalar})
+    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        patterns = {11: getattr(aten, name).Tensor, 12: getattr(aten, name).Scalar}
+        add(name, patterns, getattr(Tensor, f"__{name}__"))
+    add("softplus", {1: aten.softplus.default}, nn.functional.softplus)
+    add("__or__", {11: aten.bitwise_or.Tensor})
+    add("__and__", {11: aten.bitwise_and.Tensor})
+    add("dot", {11: aten.dot.default})
     add("pow", {11: aten.pow.Tensor_Tensor, 12: aten.pow.Tensor_Scalar}, Tensor.__pow__)
     add("__rsub__", {12: aten.rsub.Scalar})
     add("matmul", {11: aten.matmul.default})
@@ -120,6 +133,27 @@ def _factory(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
     return result.requires_grad_() if wanted else result
 
 
+def _tensor(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """A short cut for a number, which `torch.distributions` converts all the time."""
+    plain = len(args) == 1 and type(args[0]) in (float, int) and "requires_grad" not in kwargs
+    if not plain or _torch.has_function_modes():  # one may set the device
+        return _factory(trace, func, *args, **kwargs)
+    with _torch.Suspended():
+        return placeholder(trace.input(func(*args, **kwargs), flags=0))
+
+
+def _broadcast(trace: Trace, func: Any, *tensors: Tensor) -> Any:
+    if all(type(x) is Placeholder and x.shape == tensors[0].shape for x in tensors):
+        return tensors
+    return func(*tensors)
+
+
+def _transposed(trace: Trace, func: Any, tensor: Tensor) -> Any:
+    if type(tensor) is Placeholder and tensor.ndim == 2:
+        return trace.apply(aten.t.default, (tensor,), {})
+    return func(tensor)
+
+
 def _storage_offset(trace: Trace, func: Any, tensor: Tensor) -> Any:
     return storage.storage_offset(tensor.ref) if type(tensor) is Placeholder else func(tensor)
 
@@ -134,7 +168,7 @@ def _ignore(trace: Trace, func: Any, tensor: Tensor) -> None:
 
 
 _FACTORIES = """arange empty empty_like eye full full_like linspace logspace ones ones_like rand
-rand_like randn randn_like tensor zeros zeros_like"""
+rand_like randn randn_like zeros zeros_like"""
 _METHOD_FACTORIES = "new_empty new_full new_ones new_tensor new_zeros"
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: subscripts.get_item,
@@ -143,6 +177,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.tolist, Tensor.item, Tensor.__bool__), exports.to_python),
     **dict.fromkeys((Tensor.__repr__, Tensor.__format__, Tensor.__deepcopy__), exports.on_real),
     **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), exports.by_entries),
+    _torch.all_true: exports.all_true,
     Tensor.data.__get__: _get_data,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.detach_: lambda trace, func, tensor: aten.detach_.default(tensor),
@@ -157,4 +192,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     **sparse.calls.CONSTRUCTORS,
     **{getattr(torch, name): _factory for name in _FACTORIES.split()},
     **{getattr(Tensor, name): _factory for name in _METHOD_FACTORIES.split()},
+    torch.tensor: _tensor,
+    torch.broadcast_tensors: _broadcast,
+    Tensor.T.__get__: _transposed,  # type: ignore[attr-defined]
 }

@@ -53,6 +53,12 @@ class Placeholder(_torch.Wrapper):
     def layout(self) -> torch.layout:
         return torch.strided
 
+    def size(self, dim: int | None = None) -> Any:
+        size = self.ref.meta.size
+        if dim is None:
+            return size
+        return size[dim] if type(dim) is int and 0 <= dim < len(size) else super().size(dim)
+
     def dim(self) -> int:
         return len(self.ref.meta.shape)
 
@@ -102,9 +108,7 @@ class Placeholder(_torch.Wrapper):
     def item(self) -> Any:
         if self.ref.trace is not _torch.state.trace:
             return super().item()
-        value = self.ref.trace.value(self)
-        with _torch.Suspended():
-            return value.item()
+        return self.ref.trace.ask(self, torch.Tensor.item)
 
     def __float__(self) -> float:
         return float(self.item())
@@ -127,9 +131,7 @@ class Placeholder(_torch.Wrapper):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         if self._has_value():
-            value = self.ref.trace.value(self)
-            with _torch.Suspended():
-                return repr(value)
+            return str(self.ref.trace.ask(self, repr))
         return f"traced_tensor(shape={list(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, spec: str) -> str:

@@ -14,15 +14,16 @@ from jetfold._tracing import custom, functions, sparse
 from jetfold._tracing.dispatch import Recorder
 from jetfold._tracing.placeholder import Placeholder
 from jetfold._tracing.tape import ALIAS, EXTERNAL, FAILURES, Job, Tape, dense
-from jetfold._tracing.trace import Trace
+from jetfold._tracing.trace import Trace, index_lowerings
 from jetfold._tracing.views import Ref
 
 
 @functools.cache
 def _prepare() -> None:
     _lowerings.load()
+    index_lowerings()
     functions.find_short_cuts()
-    _torch.hook_functions(custom.apply_function)
+    _torch.detours.function = custom.apply_function
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -48,7 +49,7 @@ class Session:
         torch.set_autocast_cache_enabled(False)  # its cache would keep placeholders
         try:
             with (
-                _torch.func_detour,
+                _torch.detours,
                 _torch.Recording(trace, functions.Interceptor(trace), Recorder(trace)),
             ):
                 outputs = self._results(trace, body(trace))

@@ -6,6 +6,7 @@ PyTorch's own errors, dtypes, strides and aliasing. Later calls only look it up.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -47,13 +48,18 @@ def frozen(value: Any) -> Any:
     return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
 
 
+@functools.cache
+def _defaults(op: Any) -> list[tuple[str, Any, bool]]:
+    return [(a.name, frozen(a.default_value), a.kwarg_only) for a in _torch.schema(op).arguments]
+
+
 def normalised(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Every argument of the schema, with defaults, and with tuples for lists."""
     positional, keywords = list(map(frozen, args)), {}
-    for argument in _torch.schema(op).arguments[len(args) :]:
-        value = frozen(kwargs.get(argument.name, argument.default_value))
-        if argument.kwarg_only:
-            keywords[argument.name] = value
+    for name, default, by_keyword in _defaults(op)[len(args) :]:
+        value = frozen(kwargs[name]) if name in kwargs else default
+        if by_keyword:
+            keywords[name] = value
         else:
             positional.append(value)
     return tuple(positional), keywords
@@ -149,11 +155,6 @@ def _zeros(like: Meta, meta: bool) -> torch.Tensor:
 
 
 class Signature(Step):
-    __slots__ = (
-        *("application", "count", "function", "heavy", "layout", "metas", "replayer"),
-        *("single", "view"),
-    )
-
     def __init__(
         self, application: Application, function: Callable[..., Any], result: Any, view: bool
     ) -> None:
@@ -164,13 +165,25 @@ class Signature(Step):
         self.layout = _torch.tree_flatten(result)
         self.metas = [item for item in self.layout[0] if isinstance(item, Meta)]
         self.count = len(self.metas)
-
-    @property
-    def detaches(self) -> bool:
-        return self.application.op is torch.ops.aten.detach.default
+        flat = type(result) in (list, tuple) and all(isinstance(x, Meta) for x in result)
+        self.sequence = type(result) if flat else None
+        name = getattr(application.op, "__name__", "").partition(".")[0]
+        self.factory = name.endswith("_like") or name.startswith("new_")
+        """It takes only the shape and dtype of its tensor."""
+        self.detaches = application.op is torch.ops.aten.detach.default
+        self.constants = [
+            index
+            for index, meta in enumerate(self.metas)
+            if self.factory
+            or self.detaches
+            or not (meta.dtype.is_floating_point or meta.dtype.is_complex)
+        ]
+        """The results that have no derivative."""
 
     def pack(self, tensors: Sequence[Any]) -> Any:
         """Tensors in the structure of the operation's result."""
+        if self.sequence is not None:
+            return self.sequence(tensors)
         remaining = iter(tensors)
         items = [next(remaining) if isinstance(x, Meta) else x for x in self.layout[0]]
         return _torch.tree_unflatten(items, self.layout[1])
@@ -178,6 +191,8 @@ class Signature(Step):
     def unpack(self, result: Any) -> list[Any]:
         if self.single:
             return [result]
+        if self.sequence is not None and isinstance(result, list | tuple):
+            return list(result)
         pairs = zip(_torch.tree_flatten(result)[0], self.layout[0], strict=True)
         return [item for item, expected in pairs if isinstance(expected, Meta)]
 
@@ -193,14 +208,21 @@ class Signature(Step):
             )
         return [p.convert(n, m.dtype, m.device) for n, m in zip(nodes, self.metas, strict=True)]
 
-    def replay(self, operands: Sequence[Any]) -> Sequence[torch.Tensor] | None:
-        if not isinstance(self.application.op, _torch.OpOverload):
-            return None
+    def replay(self, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
         if self.replayer is not None:
             return self.replayer(operands)
         if self.view and operands[0].stride() != self.application.operands[0].strides:
             operands = [operands[0].contiguous()]  # any `view` of a contiguous tensor exists
-        return self.unpack(self.application.run(operands))
+        result = self._kernel(operands)
+        return (result,) if self.single else self.unpack(result)
+
+    @functools.cached_property
+    def _kernel(self) -> Callable[[Sequence[Any]], Any]:
+        op, args, kwargs, operands = self.application
+        if len(args) < len(operands) or not all(isinstance(x, Slot) for x in args[: len(operands)]):
+            return self.application.run
+        kernel, rest = _torch.kernel_of(op), args[len(operands) :]
+        return lambda given: kernel(*given, *rest, **kwargs)
 
 
 def metas_of(result: Any, device: torch.device) -> Any:
@@ -248,7 +270,8 @@ def lowered(application: Application, lowering: Callable[..., Any]) -> Signature
         metas = _torch.tree_map(lambda x: dense(x.type) if isinstance(x, Node) else x, result)
         signature = Signature(application, function, metas, view=False)
     signature.heavy = any(node.op.flops is not None for node in ancestors(nodes))
-    if is_aten and is_large_product(nodes) and all(type(x) is Meta for x in application.operands):
+    large = is_large_product(nodes) and all(type(x) is Meta for x in application.operands)
+    if large or not is_aten:
         signature.replayer = Replayer(lambda operands: signature.lower(operands, 0))
     return signature
 

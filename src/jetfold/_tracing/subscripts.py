@@ -10,7 +10,10 @@ from torch import Tensor
 
 from jetfold._graph import Node
 from jetfold._lowerings.indexing import MASKS, index
+from jetfold._tracing.placeholder import Placeholder
 from jetfold._tracing.trace import Trace
+
+_BOUNDS = (int, type(None))
 
 
 def _is_unknown(trace: Trace, item: Any) -> bool:
@@ -61,6 +64,14 @@ def _select(trace: Trace, x: Tensor, place: Tensor, axis: int) -> Tensor:
 
 
 def get_item(trace: Trace, func: Any, x: Tensor, subscript: Any) -> Any:
+    if type(x) is Placeholder and x.ndim:  # the two commonest subscripts skip the dispatcher
+        length = x.shape[0]
+        if type(subscript) is int and -length <= subscript < length:
+            return trace.apply(torch.ops.aten.select.int, (x, 0, subscript), {})
+        if type(subscript) is slice and subscript.step is None:
+            start, stop = subscript.start, subscript.stop
+            if type(start) in _BOUNDS and type(stop) in _BOUNDS:
+                return trace.apply(torch.ops.aten.slice.Tensor, (x, 0, start, stop), {})
     if (trace.mapping or trace.once) and (found := _first_unknown(trace, x, subscript)):
         axis, place, rest = found
         return get_item(trace, func, _select(trace, x, place, axis), rest)

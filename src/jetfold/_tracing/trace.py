@@ -12,6 +12,7 @@ from jetfold import _torch
 from jetfold._errors import BatchedValueError, unsupported, user_line
 from jetfold._lowerings.registry import LOWERINGS
 from jetfold._tracing import tape
+from jetfold._tracing.chunks import ChunkedDraws
 from jetfold._tracing.fallback import announce, fallback
 from jetfold._tracing.outside import Outside
 from jetfold._tracing.placeholder import Placeholder, escaped, placeholder
@@ -21,7 +22,9 @@ from jetfold._tracing.values import Values
 from jetfold._tracing.views import Ref
 
 _signatures: dict[tuple[Any, ...], Signature | None] = {}
-_DETACH = torch.ops.aten.detach.default
+_numbers: dict[int, tuple[int, ...]] = {}
+"""The `numbers` of each lowering, by its operation's `id`: an operation is slow to hash."""
+_READING = "reading a tensor's value"
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Level:
     """The size is not part of the tape."""
     lasting: bool = False
     """The derivative is taken after the trace has ended, as an outermost `vjp`'s is."""
+    draws: ChunkedDraws | None = None
     sources: list[int] = field(default_factory=list)
 
 
@@ -86,7 +90,10 @@ class Trace:
         """Append an entry, and give the number of its first value."""
         first = len(self.flags)
         self.entries.append((step, operands))
-        self.flags += [flags] * step.count
+        if step.count == 1:
+            self.flags.append(flags)
+        else:
+            self.flags += [flags] * step.count
         if self.lines is not None:
             self.lines.append(user_line())
         return first
@@ -198,9 +205,8 @@ class Trace:
 
         This runs for every operation of every call, so it avoids what work it can.
         """
-        lowering = LOWERINGS.get(op)
-        numbers = lowering.numbers if lowering is not None and not fall else ()
-        key: list[Any] = [op, fall, torch.get_default_dtype()]
+        numbers = () if fall else _numbers.get(id(op), ())
+        key: list[Any] = [id(op), fall, torch.get_default_dtype()]
         operands: list[int] = []
         for position, arg in enumerate(args):
             kind = type(arg)
@@ -208,20 +214,24 @@ class Trace:
                 operands.append(ref.value if ref.root is None else self.read(ref))
                 key.append(ref.meta)
             elif position in numbers and kind in NUMBERS and arg == arg != 0:
-                operands.append(self.record(NUMBERS[kind], (), 0))
-                self.numbers[operands[-1]] = arg
+                operands.append(number := self.record(NUMBERS[kind], (), 0))
+                self.numbers[number] = arg
                 key.append(kind)
+            elif kind is int:
+                key.append(arg)
             else:
                 key.append(self._encode(arg, operands))
-        for name, arg in kwargs.items():
-            key += (name, self._encode(arg, operands))
+        if kwargs:
+            for name, arg in kwargs.items():
+                key += (name, self._encode(arg, operands))
 
-        signature = _signatures.get(hashable := tuple(key), False)
+        signature: Signature | Literal[False] | None = _signatures.get(
+            hashable := tuple(key), False
+        )
         if signature is False:
             signature = self._learn(hashable, op, args, kwargs, numbers, fall)
         if signature is None:
             return NotImplemented
-        assert isinstance(signature, Signature)
 
         flags, known = 0, self.flags
         for value in operands:
@@ -231,11 +241,13 @@ class Trace:
         step: Step = signature
         if fall:
             step = announce(self, signature, flags)
-        elif op is _DETACH:
-            flags &= ~(self.reverse | self.forward)
         first = self.record(step, tuple(operands), flags)
+        for index in signature.constants:
+            known[first + index] &= ~(self.reverse | self.forward | self.linear * signature.factory)
 
         tracked, results = torch.is_grad_enabled(), []
+        if tracked and signature.single and not signature.view:
+            return placeholder(Ref(self, first, signature.metas[0]))
         for index, meta in enumerate(signature.metas):
             ref = Ref(self, first + index if tracked else self.untracked(first + index), meta)
             if signature.view:
@@ -265,7 +277,8 @@ class Trace:
                 signature = lowered(application, LOWERINGS[op].function if op in LOWERINGS else op)
         if len(_signatures) > tape.MEMO_SIZE:
             _signatures.clear()
-        _signatures[key] = signature
+        if signature is not None or op in LOWERINGS:  # the `id` must stay in use
+            _signatures[key] = signature
         return signature
 
     # Values
@@ -274,8 +287,17 @@ class Trace:
         flags = self.flags[self.read(self.ref(tensor))]
         return not flags & (self.mapping | self.closed | (EXTERNAL if self.once else 0))
 
-    def value(self, tensor: Tensor, what: str = "reading a tensor's value") -> Tensor:
+    def value(self, tensor: Tensor, what: str = _READING) -> Tensor:
         """The real values of a tensor that no `vmap` maps. Do not change them."""
+        return self.evaluate(self._unmapped(tensor, what), what)
+
+    def ask(self, tensor: Tensor, question: Callable[[Tensor], Any]) -> Any:
+        """What a function, which is not recorded, gives for a tensor's real values."""
+        value = self._unmapped(tensor, _READING)
+        self._check_readable(value, _READING)
+        return self.values.read(value, question)
+
+    def _unmapped(self, tensor: Tensor, what: str) -> int:
         value = self.value_of(tensor)
         if self.flags[value] & self.mapping:
             raise BatchedValueError(
@@ -283,25 +305,25 @@ class Trace:
                 "sample to sample. Use tensor operations instead: torch.where, torch.stack, or a "
                 "mask of fixed size."
             )
-        return self.evaluate(value, what)
+        return value
 
     def evaluate(self, value: int, what: str) -> Tensor:
+        self._check_readable(value, what)
+        return self.values.of(value)
+
+    def _check_readable(self, value: int, what: str) -> None:
         if self.once and self.flags[value] & EXTERNAL:
             remedy = f"Use torch.where, or move this line out of {self.once}."
             raise unsupported(f"{what} under {self.once}, which traces only once", remedy)
         if self.flags[value] & self.linear:
             what = "forward mode through a backward rule that reads its gradient's values"
             raise unsupported(what, "Give the Function a jvp, or use reverse mode.")
-        return self.values.of(value)
 
     def require(self, condition: Tensor, error: Exception) -> None:
         if not self.has_value(condition):
             self.checks.append((self.value_of(condition), error))
-            return
-        value = self.value(condition)
-        with _torch.Suspended():
-            if not value.is_meta and not value.all():
-                raise error
+        elif not self.ask(condition, lambda value: value.is_meta or bool(value.all())):
+            raise error
 
     # Levels
 
@@ -320,6 +342,8 @@ class Trace:
         self._toggle(level)
         if level.kind == "map":
             self.closed |= level.bit
+            if level.draws is not None:
+                level.draws.finish()
 
     def _toggle(self, level: Level) -> None:
         mask = "mapping" if level.kind == "map" else level.kind
@@ -332,3 +356,7 @@ class Trace:
 
 def _only_tensor(args: Sequence[Any]) -> Tensor:
     return next(x for x in _torch.tree_flatten(args)[0] if isinstance(x, Tensor))
+
+
+def index_lowerings() -> None:
+    _numbers.update({id(op): lowering.numbers for op, lowering in LOWERINGS.items()})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,8 +28,9 @@ class Values:
     def producer(self, value: int) -> tuple[Entry, int]:
         """The entry that defines a value, and the first value that it defines."""
         if value >= len(self._producers):
+            producers = self._producers
             for entry in self.trace.entries[self._indexed :]:
-                self._producers += [(entry, len(self._producers))] * entry[0].count
+                producers += [(entry, len(producers))] * entry[0].count
             self._indexed = len(self.trace.entries)
         return self._producers[value]
 
@@ -38,29 +40,34 @@ class Values:
                 self.computed[value] = tensor.clone()
 
     def of(self, target: int) -> Tensor:
-        computed, pending = self.computed, [target]
-        with _torch.Suspended():
-            while pending:
-                value = pending[-1]
-                missing = [] if value in computed else self._attempt(value)
-                pending += missing
-                if not missing:
-                    pending.pop()
-        result: Tensor = computed[target]
+        result: Tensor = self.read(target, lambda value: value)
         return result
 
-    def _attempt(self, value: int) -> list[int]:
+    @_torch.hidden_from_dynamo
+    def read(self, target: int, reader: Callable[[Tensor], Any]) -> Any:
+        """What a function gives for a value. It runs outside the trace."""
+        computed, pending = self.computed, [target]
+        self.producer(target)
+        with _torch.Suspended():
+            while pending:
+                if pending[-1] in computed:
+                    pending.pop()
+                else:
+                    pending += self._attempt(pending[-1])
+            return reader(computed[target])
+
+    def _attempt(self, value: int) -> Sequence[int]:
         """Compute a value, or name the values that must come first."""
-        (step, operands), first = self.producer(value)
-        computed = self.computed
-        if isinstance(step, Input):
+        (step, operands), first = self._producers[value]
+        computed, kind = self.computed, type(step)
+        if kind is Input:
             computed[value] = self.trace.tensors[value].detach()
-            return []
-        if isinstance(step, Number):
+            return ()
+        if kind is Number:
             computed[value] = self.trace.numbers[value]
-            return []
+            return ()
         results = None
-        if not isinstance(step, Staged):
+        if kind is not Staged:
             operands = step.needs(operands)
             if missing := [operand for operand in operands if operand not in computed]:
                 return missing
@@ -74,7 +81,7 @@ class Values:
         computed.update(enumerate(results, first))
         if step.heavy:
             self.heavy += range(first, first + step.count)
-        return []
+        return ()
 
     def _region(self, last: int) -> tuple[list[int], list[int]]:
         """The entries (by first value) that one entry transforms, and the values that they read."""

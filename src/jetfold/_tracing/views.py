@@ -20,6 +20,8 @@ from jetfold._transforms.reverse import cotangents_of, pull
 if TYPE_CHECKING:
     from jetfold._tracing.trace import Trace
 
+_MOST_PARTS = 32
+
 
 class Ref:
     """What a tensor currently holds. A view also knows its parent, and how to derive itself.
@@ -76,28 +78,26 @@ class WriteBack(Step):
             assert whole is not None
             return substitute([whole], {new: value})
         while node is not local:
-            value, node = self._update(node, value), node.args[0]
+            (whole,) = substitute(node.args[:1], {local: parent})
+            value, node = self._update(node, whole, value), node.args[0]
         return substitute([value], {local: parent})
 
     def _refusal(self) -> Exception:
         what = f"writing through the view {self.view.application.op}, whose entries overlap,"
         return unsupported(what, "Clone the view first, or index the tensor itself.", self.line)
 
-    def _update(self, view: Node, value: Node) -> Node:
-        whole = view.args[0]
+    def _update(self, view: Node, whole: Node, value: Node) -> Node:
+        """`whole` is what the view's first argument stands for."""
         if view.op is BITCAST:
             value = BITCAST(value, dtype=whole.dtype)
         if view.op in (p.STOP, BITCAST):
             return p.RELABEL(value, whole, forward=False)
         if view.op is p.SLICE and view.params["step"] == 1:
-            axis, start = view.params["axis"], view.params["start"]
-            end = start + view.shape[axis]
-            after = p.narrow(whole, axis, end, whole.shape[axis] - end)
-            return p.concat([p.narrow(whole, axis, 0, start), value, after], axis)
+            return _spliced(whole, value, view.params["axis"], view.params["start"])
         partial = view.op in (p.SLICE, p.DIAGONAL, p.TAKE, UNFOLD)
         if not view.op.differentiable or not (partial or view.size == whole.size):
             raise self._refusal()
-        wanted = [arg is whole for arg in view.args]
+        wanted = [arg is view.args[0] for arg in view.args]
         spread = cotangents_of(view, value, wanted)[0]
         assert spread is not None
         if not partial:
@@ -105,3 +105,20 @@ class WriteBack(Step):
         mask = cotangents_of(view, p.full(True, view.type.with_dtype(torch.bool)), wanted)[0]
         assert mask is not None
         return p.where(mask, spread, whole)
+
+
+def _spliced(whole: Node, value: Node, axis: int, start: int) -> Node:
+    """A loop that fills a buffer row by row joins the rows in groups, and not once for each."""
+    end, offset = start + value.shape[axis], 0
+    joined = whole.op is p.CONCAT and whole.params["axis"] == axis
+    before, after = [], []
+    for part in whole.args if joined else [whole]:
+        size = part.shape[axis]
+        if offset < start:
+            before.append(p.narrow(part, axis, 0, min(size, start - offset)))
+        if offset + size > end:
+            skipped = max(end - offset, 0)
+            after.append(p.narrow(part, axis, skipped, size - skipped))
+        offset += size
+    before, after = ([p.concat(x, axis)] if len(x) > _MOST_PARTS else x for x in (before, after))
+    return p.concat([*before, value, *after], axis)

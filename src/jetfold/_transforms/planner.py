@@ -197,11 +197,14 @@ def _demands(outputs: Nodes, constants: Constants) -> list[_Demand]:
     nodes = ancestors(outputs)
     staged = [x for x in nodes if x.op is HESSIAN or (x.op is JACOBIAN and derivative.is_free(x))]
     live = set(nodes)
+    # Each analysis walks the graph, so a long loop of derivatives would take quadratic time.
+    affordable = len(staged) <= 32 or len(staged) * len(nodes) <= 30_000
     demands: dict[Node, _Demand] = {}
     outer = lambda node, position: demands[node].rows_of(position) if node in demands else None
     for node in reversed(staged):
         blocks = {part: make for part, make in derivative.entries(node).items() if part in live}
-        demands[node] = _Demand(node, uses(blocks, len(node.parts), outputs, constants, outer))
+        used = uses(blocks, len(node.parts), outputs, constants, outer) if affordable else None
+        demands[node] = _Demand(node, used)
     return [demands[node] for node in staged]
 
 

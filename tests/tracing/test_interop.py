@@ -1,0 +1,169 @@
+"""PyTorch's other machinery, inside a transform and around it."""
+
+import pytest
+import torch
+from oracles import randn
+from torch import nn
+from torch.autograd import forward_ad, functional, gradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from tracing.eager import check, names
+
+import jetfold
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.:DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def validation(monkeypatch):
+    """The first use of `torch.compile` switches the checks of distributions off for good."""
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
+
+def energy(x):
+    return x.sin().prod()
+
+
+LIBRARY_CALLS = {
+    "vmap": lambda x: torch.vmap(torch.dot)(x, x),
+    "grad": lambda x: torch.func.grad(energy)(x),
+    "jacrev": lambda x: torch.func.jacrev(lambda a, b: a * b.sin(), 1)(x[0], x[1]),
+    "jacfwd": lambda x: torch.func.jacfwd(lambda a, b: a * b.sin(), (0, 1))(x[0], x[1])[1],
+    "hessian": lambda x: torch.func.hessian(energy)(x[0]),
+    "jvp": lambda x: torch.func.jvp(torch.sin, (x,), (x,))[1],
+    "vjp": lambda x: torch.func.vjp(torch.sin, x)[1](x)[0],
+}
+
+
+@pytest.mark.parametrize("f", **names(LIBRARY_CALLS))
+def test_a_library_may_call_torch_func(f):
+    check(f)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [torch.jit.script, torch.fx.symbolic_trace, lambda m: torch.compile(m, backend="eager")],
+)
+def test_scripted_and_compiled_modules(convert):
+    check(convert(nn.Sequential(nn.Linear(4, 4), nn.SiLU()).double()))
+
+
+def test_a_scripted_function_that_pytorch_has_optimised_keeps_its_derivatives():
+    @torch.jit.script
+    def gated(x, weight, scale: float = 2.0):
+        return (x * weight).sigmoid() * x * scale, x
+
+    weight = randn(4).requires_grad_()
+    for _ in range(4):
+        gated(randn(3, 4), weight)
+    check(lambda x: gated(x, weight)[0] + gated(x, weight=weight, scale=3.0)[0])
+
+
+def test_a_transform_inside_torch_compile():
+    x = randn(3)
+    compiled = torch.compile(lambda t: jetfold.grad(energy)(t * 2) + 1, backend="eager")
+    assert_close(compiled(x), functional.jacobian(energy, x * 2) + 1)
+
+
+class Counted(torch.Tensor):
+    calls = 0
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        Counted.calls += func in (torch.matmul, torch.mm, torch.Tensor.matmul)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def test_a_subclass_sees_the_calls_of_the_function_and_no_others():
+    leaf, x = randn(4, 4).requires_grad_(), randn(3, 4)
+    weight, Counted.calls = leaf.as_subclass(Counted), 0
+    result = jetfold.vmap(lambda t: torch.matmul(t, weight).sin())(x)
+    assert Counted.calls == 1
+    assert_close(*(torch.autograd.grad(y.sum(), leaf) for y in (result, (x @ leaf).sin())))
+
+
+@pytest.mark.parametrize("wrap", [nn.Parameter, lambda x: x.as_subclass(Counted)])
+def test_results_are_plain_tensors_whatever_the_argument(wrap):
+    x = randn(2, 3)
+    result = jetfold.vmap(jetfold.grad(lambda t: t.sin().sum()))(wrap(x))
+    assert type(result) is torch.Tensor
+    assert_close(result, x.cos())
+
+
+def test_autocast_casts_what_it_does_in_pytorch():
+    layer, x = nn.Linear(3, 3), torch.randn(2, 3)
+    f = lambda t: (y := layer(t), torch.cat([y, t]), nn.functional.mse_loss(y, t))
+    with torch.autocast("cpu"):
+        result, expected = jetfold.vmap(f)(x), f(x[0])
+    assert [y.dtype for y in result] == [torch.bfloat16, torch.float32, torch.float32]
+    assert_close([y[0] for y in result], expected, rtol=0.02, atol=0.02)
+
+
+def test_a_result_backpropagates_batches_of_gradients():
+    slope, x = jetfold.grad(energy), randn(3).requires_grad_()
+    expected = functional.hessian(energy, x)
+    assert_close(functional.jacobian(slope, x, vectorize=True), expected)
+    y = slope(x)
+    row = lambda v: torch.autograd.grad(y, x, v, retain_graph=True)[0]
+    assert_close(torch.func.vmap(row)(torch.eye(3, dtype=x.dtype)), expected)
+    assert gradcheck(slope, x, check_batched_grad=True)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_transform_inside_a_checkpoint(reentrant):
+    x = randn(4, 3).requires_grad_()
+    slopes = jetfold.vmap(jetfold.grad(lambda t: t.sin().sum()))
+    checkpoint(slopes, x, use_reentrant=reentrant).sum().backward()
+    assert_close(x.grad, -x.sin())
+
+
+def test_pytorchs_make_fx_sees_a_program_without_mutations_of_the_function():
+    x = randn(3)
+    module = make_fx(jetfold.functionalize(lambda t: t.clone().add_(1).sin_()))(randn(3))
+    assert_close(module(x), (x + 1).sin())
+
+
+def test_what_would_lose_a_derivative_is_refused():
+    x = randn(2, 3)
+    with pytest.raises(jetfold.UnsupportedError, match="inside a transform of torch.func"):
+        torch.func.vmap(jetfold.grad(energy))(x)
+    with forward_ad.dual_level():
+        with pytest.raises(jetfold.UnsupportedError, match="dual tensor"):
+            jetfold.grad(energy)(forward_ad.make_dual(x, x))
+        with pytest.raises(jetfold.UnsupportedError, match="Use jetfold.jvp"):
+            jetfold.grad(lambda t: forward_ad.make_dual(t, t).sum())(x)
+
+
+@torch.library.custom_op("jetfold_tests::cube", mutates_args=())
+def cube(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.numpy(force=True) ** 3)
+
+
+cube.register_autograd(
+    lambda ctx, g: 3 * ctx.saved_tensors[0] ** 2 * g,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def test_a_custom_operator_takes_the_fallback_which_names_it():
+    with pytest.warns(
+        jetfold.FallbackWarning, match=r"jetfold_tests.cube.* \(at .*test_interop.py"
+    ):
+        check(lambda x: cube(x))
+
+
+@torch.library.custom_op("jetfold_tests::scramble", mutates_args=("x",))
+def scramble(x: torch.Tensor) -> None:
+    x.neg_()
+
+
+def test_an_unsupported_operation_is_named_with_its_line_and_a_remedy():
+    def f(x):
+        scramble(x * 1)
+        return x.sum()
+
+    line = f.__code__.co_firstlineno + 1
+    pattern = rf"jetfold_tests.scramble.* \(at .*test_interop.py:{line}\). Use "
+    with pytest.raises(NotImplementedError, match=pattern):
+        jetfold.grad(f)(randn(3))
