@@ -42,7 +42,7 @@ def strides_of(tensors: Sequence[Any]) -> list[Strides | None]:
 def _keep_freed_memory() -> None:
     """Free one large block, untouched. After that, glibc recycles blocks up to its size.
 
-    Otherwise each tile returns its temporaries to the system, and the next faults them in again.
+    Otherwise each tile or call returns its memory to the system, and the next faults it in again.
     """
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
@@ -66,7 +66,6 @@ class Loop:
         ]
 
     def __call__(self, *args: Tensor) -> list[Tensor]:
-        _keep_freed_memory()
         # A shared operand with gaps, such as a column of weights, would stop vectorising.
         operands = [x.contiguous() if s else x for x, s in zip(args, self.streamed, strict=True)]
         count = next(
@@ -154,6 +153,7 @@ class Executable:
         return function
 
     def _generate(self, tensors: Sequence[Any], call: Call, tiled: bool) -> Callable[..., Any]:
+        _keep_freed_memory()
         graph, unit = self.outer(call), None if call.size is None else NOMINAL
         if self.compiler is not None and not tiled:
             compiled = self.compiler(graph, tensors, unit, call.size, self.owned)
