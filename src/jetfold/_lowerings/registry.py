@@ -3,10 +3,38 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from jetfold import _torch
+from jetfold._errors import unsupported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Target = _torch.OpOverload | _torch.OpOverloadPacket
+
+
+class _Absent:
+    """An operation that this release of PyTorch lacks. Its rules are not registered."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __getattr__(self, overload: str) -> Any:
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise unsupported(f"torch {torch.__version__}, which lacks aten.{self.name}", _REMEDY)
+
+
+class _Operations:
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(torch.ops.aten, name, None) or _Absent(name)
+        setattr(self, name, found)
+        return found
+
+
+_REMEDY = "Use a release that the README lists."
+aten = _Operations()
+"""`torch.ops.aten`, but an operation that PyTorch retires does not take the others with it."""
 
 
 class Lowering(NamedTuple):
@@ -25,7 +53,7 @@ def _overloads(targets: tuple[Target, ...]) -> list[_torch.OpOverload]:
     for target in targets:
         if isinstance(target, _torch.OpOverloadPacket):
             found += [op for op in _torch.overloads(target) if not _torch.schema(op).is_mutable]
-        else:
+        elif not isinstance(target, _Absent):
             found.append(target)
     return found
 

@@ -8,9 +8,8 @@ from torch import Tensor
 from jetfold import _torch
 from jetfold._errors import user_line
 from jetfold._lowerings.linalg.lu import solve_system
-from jetfold._lowerings.registry import decomposition, emit, require
+from jetfold._lowerings.registry import aten, decomposition, emit, require
 
-aten = torch.ops.aten
 _LinAlgError = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
