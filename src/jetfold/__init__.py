@@ -2,17 +2,27 @@
 
 from torch.func import functional_call, replace_all_batch_norm_modules_, stack_module_state
 
-from jetfold import sparse
-from jetfold._api.closures import linearize, vjp
-from jetfold._api.derivatives import grad, grad_and_value, hessian, jacfwd, jacrev, jvp
-from jetfold._api.engine import install as _install
-from jetfold._api.inspection import explain, make_fx
-from jetfold._api.jit import jit
-from jetfold._api.mapping import vmap
-from jetfold._api.operators import divergence, functionalize, hessian_diagonal, hvp, laplacian, vhp
-from jetfold._config import config
-from jetfold._errors import FallbackWarning, UnsupportedError
-from jetfold._products.matmul import matmul
+from jetfold import _collector
+
+with _collector.paused():
+    from jetfold import sparse
+    from jetfold._api.closures import linearize, vjp
+    from jetfold._api.derivatives import grad, grad_and_value, hessian, jacfwd, jacrev, jvp
+    from jetfold._api.engine import install as _install
+    from jetfold._api.inspection import explain, make_fx
+    from jetfold._api.jit import jit
+    from jetfold._api.mapping import vmap
+    from jetfold._api.operators import (
+        divergence,
+        functionalize,
+        hessian_diagonal,
+        hvp,
+        laplacian,
+        vhp,
+    )
+    from jetfold._config import config
+    from jetfold._errors import FallbackWarning, UnsupportedError
+    from jetfold._products.matmul import matmul
 
 _install()
 

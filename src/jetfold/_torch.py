@@ -23,6 +23,7 @@ try:
     _push_function, _pop_function = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
     _count_functions, _count_dispatches = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
     all_true: Callable[[torch.Tensor], torch.Tensor] = torch._is_all_true
+    _get_mode, _FAKE = _C._get_dispatch_mode, _C._TorchDispatchModeKey.FAKE
     _Exclude, _SetExcluded = _C._ExcludeDispatchKeyGuard, _C._SetExcludeDispatchKeyGuard
     _FunctionBase: Any = torch.autograd.function._SingleLevelFunction
     Unobserved: Callable[[], Any] = _C.DisableTorchFunction
@@ -325,7 +326,8 @@ class Detours:
 
     def _function(self, cls: Any, args: Any, kwargs: Any) -> Any:
         if state.trace is None:
-            return super(_FunctionBase, cls).apply(*args, **kwargs)
+            inherited: Any = super(_FunctionBase, cls)
+            return inherited.apply(*args, **kwargs)
         return self.function(state.trace, cls, *args, **kwargs)
 
     def _install(self, functions: list[Any]) -> None:
@@ -433,6 +435,11 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
         and not _func_is_active()
         and not torch._C._functorch.is_legacy_batchedtensor(tensor)
     )
+
+
+def is_faking() -> bool:
+    """Whether a `FakeTensorMode` is active, so that a program's constants would be fake."""
+    return _get_mode(_FAKE) is not None
 
 
 def is_observed() -> bool:

@@ -99,6 +99,13 @@ def test_a_module_hook_sees_the_gradients_on_both_sides():
     assert_close(seen, [((3 / x.cosh() ** 2,), (torch.full_like(x, 3),))])
 
 
+def test_a_module_hook_that_reads_mapped_values_raises_and_skips_no_sample():
+    layer = nn.Tanh()
+    layer.register_full_backward_hook(lambda module, inputs, _: print(inputs[0].sum().item()))
+    with pytest.raises(RuntimeError, match="register_hook in a forward hook"):
+        jetfold.vmap(jetfold.grad(lambda t: layer(t).sum()))(randn(3, 2))
+
+
 def test_the_old_module_hook_is_refused_and_not_ignored():
     layer = nn.Tanh()
     layer.register_backward_hook(lambda *_: None)

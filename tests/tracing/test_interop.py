@@ -4,6 +4,7 @@ import pytest
 import torch
 from oracles import randn
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad, functional, gradcheck
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from tracing.eager import check, names
 
 import jetfold
+from jetfold import _torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.:DeprecationWarning")
 
@@ -58,6 +60,20 @@ def test_a_scripted_function_that_pytorch_has_optimised_keeps_its_derivatives():
     for _ in range(4):
         gated(randn(3, 4), weight)
     check(lambda x: gated(x, weight)[0] + gated(x, weight=weight, scale=3.0)[0])
+
+
+def test_cond():
+    f, x = lambda t: torch.cond(t.sum() > 0, torch.sin, torch.cos, (t,)).sum(), randn(6, 3)
+    expected = torch.where(x.sum(1, keepdim=True) > 0, x.cos(), -x.sin())
+    assert_close(jetfold.vmap(jetfold.grad(f))(x), expected)
+    assert_close(jetfold.grad(f)(x[0]), expected[0])
+
+
+def test_fake_tensors_leave_no_fake_constants_in_the_cache():
+    slope = jetfold.grad(lambda t: (t.tanh() * torch.arange(7)).sum())
+    with FakeTensorMode():
+        assert _torch.is_faking() and slope(torch.zeros(7)).shape == (7,)
+    assert_close(slope(torch.zeros(7)), torch.arange(7.0))
 
 
 def test_a_transform_inside_torch_compile():
@@ -126,12 +142,12 @@ def test_pytorchs_make_fx_sees_a_program_without_mutations_of_the_function():
 
 def test_what_would_lose_a_derivative_is_refused():
     x = randn(2, 3)
-    with pytest.raises(jetfold.UnsupportedError, match="inside a transform of torch.func"):
+    with pytest.raises(jetfold.UnsupportedError, match="inside a transform of"):
         torch.func.vmap(jetfold.grad(energy))(x)
     with forward_ad.dual_level():
         with pytest.raises(jetfold.UnsupportedError, match="dual tensor"):
             jetfold.grad(energy)(forward_ad.make_dual(x, x))
-        with pytest.raises(jetfold.UnsupportedError, match="Use jetfold.jvp"):
+        with pytest.raises(jetfold.UnsupportedError, match="forward_ad inside"):
             jetfold.grad(lambda t: forward_ad.make_dual(t, t).sum())(x)
 
 

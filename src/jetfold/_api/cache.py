@@ -1,6 +1,6 @@
 """From a tape to its program, and from the user's function to its results."""
 
-import gc
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jetfold import _torch
+from jetfold import _collector, _torch
 from jetfold._config import config
 from jetfold._runtime.executable import Call, Compiler
 from jetfold._runtime.program import Program, compile_graph
@@ -58,7 +58,7 @@ _lock = threading.RLock()
 def program_for(job: Job, compiler: Compiler | None = None) -> tuple[Program, list[Tensor]]:
     """A job's program, and the inputs that follow the job's tensors."""
     with _lock:
-        key = _Key(job.tape, compiler)
+        key = _Key(job.tape, _torch.is_faking(), compiler)
         found = _families.pop(key, None)
         family = _families[key] = found or _Family()
         while len(_families) > config.cache_size:
@@ -82,16 +82,9 @@ def program_for(job: Job, compiler: Compiler | None = None) -> tuple[Program, li
 
 
 def run(job: Job) -> list[Tensor]:
-    # Python's collector would walk a long program's nodes again and again while they are built.
-    pause = len(job.tape.entries) > _LONG_TAPE and gc.isenabled()
-    if pause:
-        gc.disable()
-    try:
+    with _collector.paused() if len(job.tape.entries) > _LONG_TAPE else contextlib.nullcontext():
         program, numbers = program_for(job)
         return program([*job.tensors, *numbers], Call(job.size, job.chunk))
-    finally:
-        if pause:
-            gc.enable()
 
 
 def run_only(job: Job, outputs: tuple[int, ...]) -> list[Tensor]:

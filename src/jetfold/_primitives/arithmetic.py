@@ -111,7 +111,7 @@ EXP = smooth("exp", torch.exp, lambda x, y: y, singular=False)
 LOG: Primitive = pointwise("log", torch.log, lambda t, y, x: t / x)
 SQRT = pointwise("sqrt", torch.sqrt, lambda t, y, x: t / (y * 2))
 RSQRT = smooth("rsqrt", torch.rsqrt, lambda x, y: y**3 * -0.5)
-SIGN = pointwise("sign", torch.sign)
+SIGN = pointwise("sign", torch.sign, kinked=True)
 ABS = smooth("abs", torch.abs, lambda x, y: SIGN(x), kinked=True, singular=False)
 """Of real numbers only."""
 

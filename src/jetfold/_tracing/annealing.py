@@ -20,7 +20,8 @@ class Spelling(NamedTuple):
     seen: set[float]
 
     def applies(self, args: Any, kwargs: dict[str, Any]) -> bool:
-        value = {**dict(enumerate(args)), **kwargs}.get(self.argument)
+        place = self.argument
+        value = kwargs.get(place) if isinstance(place, str) else next(iter(args[place:]), None)
         if type(value) is not float or value in self.seen:
             return False
         if len(self.seen) < _MOST_VALUES:

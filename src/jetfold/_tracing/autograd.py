@@ -83,7 +83,10 @@ def _for_each(trace: Trace, gradients: Any, vectors: Sequence[Tensor]) -> tuple[
         stacks = iter(stack(trace, level, [trace.value_of(x) for x in results if x is not None]))
     finally:
         trace.close(level)
-    batch = lambda type: tape.dense(type.with_shape((level.size, *type.shape)))
+
+    def batch(type: Type) -> tape.Meta:
+        return tape.dense(type.with_shape((level.size, *type.shape)))
+
     return tuple(
         None if x is None else trace.result(next(stacks), batch(x.ref.meta.type)) for x in results
     )

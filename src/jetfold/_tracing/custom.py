@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from jetfold import _torch
-from jetfold._errors import AddressError, unsupported, user_line
+from jetfold._errors import AddressError, UnsupportedError, unsupported, user_line
 from jetfold._graph import Node, Type
 from jetfold._lowerings.registry import REPLACEMENTS
 from jetfold._tracing import tape
@@ -152,9 +152,17 @@ class FunctionCall(Step):
                 f"(expected {len(flags)}, got {len(gradients)})"
             )
         for hook in () if transposing else context._hooks.values():
-            gradients = hook(gradients, tuple(cts)) or gradients
+            gradients = self._run_hook(hook, gradients, tuple(cts)) or gradients
         triples = zip(gradients, self.arguments, context.needs_input_grad, strict=False)
         return [_conform(gradient, type) for gradient, type, want in triples if want and type]
+
+    def _run_hook(self, hook: Any, gradients: Any, cts: Any) -> Any:
+        """PyTorch passes a module's `grad_output` from one hook to the next behind our back."""
+        try:
+            return hook(gradients, cts)
+        except UnsupportedError as error:  # a loop over samples would run only the first one's
+            remedy = "Use Tensor.register_hook in a forward hook instead."
+            raise RuntimeError(f"a module's backward hook failed: {error} {remedy}") from error
 
     def _jvp(self, context: Context, saved: Any, tangents: Any, wanted: Flags) -> list[Tensor]:
         if context._for_forward is not None:

@@ -1,5 +1,6 @@
 """The function mode: a short cut for common calls, and calls that never reach the dispatcher."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -154,6 +155,15 @@ def _transposed(trace: Trace, func: Any, tensor: Tensor) -> Any:
     return func(tensor)
 
 
+def _cond(trace: Trace, func: Any, test: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    """`torch.cond`. Where the test has no one value, both branches run, as in `torch.func`."""
+    with _torch.function_mode(Interceptor(trace)):
+        if not isinstance(test, Tensor) or trace.has_value(test):
+            return (if_true if test else if_false)(*operands)
+        choose = functools.partial(torch.where, test.reshape(()).bool())
+        return _torch.tree_map(choose, if_true(*operands), if_false(*operands))
+
+
 def _storage_offset(trace: Trace, func: Any, tensor: Tensor) -> Any:
     return storage.storage_offset(tensor.ref) if type(tensor) is Placeholder else func(tensor)
 
@@ -193,6 +203,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     **{getattr(torch, name): _factory for name in _FACTORIES.split()},
     **{getattr(Tensor, name): _factory for name in _METHOD_FACTORIES.split()},
     torch.tensor: _tensor,
+    torch.ops.higher_order.cond: _cond,
     torch.broadcast_tensors: _broadcast,
     Tensor.T.__get__: _transposed,  # type: ignore[attr-defined]
 }

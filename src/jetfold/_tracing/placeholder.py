@@ -143,10 +143,10 @@ class Placeholder(_torch.Wrapper):
         """A traced tensor has only one class."""
         return torch.ops.aten.alias.default(self)
 
-    def __copy__(self) -> torch.Tensor:
+    def __copy__(self) -> Any:
         return self.detach()
 
-    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+    def __deepcopy__(self, memo: Any) -> Any:
         return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:

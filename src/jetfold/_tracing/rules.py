@@ -72,7 +72,8 @@ class Captures:
     def __init__(self, trace: Trace, roots: Sequence[Any]) -> None:
         self.tensors: list[weakref.ref[Tensor]] = []
         self.values: list[int] = []
-        seen, pending = set(), collections.deque((root, False) for root in roots)
+        seen: set[int] = set()
+        pending = collections.deque((root, False) for root in roots)
         while pending and len(seen) < _MOST_OBJECTS:
             item, listed = pending.popleft()
             if item is None or type(item) in (bool, int, float, str) or id(item) in seen:

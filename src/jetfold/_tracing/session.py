@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from jetfold import _lowerings, _torch
 from jetfold._errors import unsupported
-from jetfold._tracing import custom, functions, sparse
-from jetfold._tracing.dispatch import Recorder
+from jetfold._tracing import sparse
 from jetfold._tracing.placeholder import Placeholder
 from jetfold._tracing.tape import ALIAS, EXTERNAL, FAILURES, Job, Tape, dense
 from jetfold._tracing.trace import Trace, index_lowerings
@@ -19,11 +18,15 @@ from jetfold._tracing.views import Ref
 
 
 @functools.cache
-def _prepare() -> None:
+def _prepare() -> tuple[Any, Any]:
+    """The two modes. The first trace loads them and the rules, so `import jetfold` stays quick."""
+    from jetfold._tracing import custom, dispatch, functions
+
     _lowerings.load()
     index_lowerings()
     functions.find_short_cuts()
     _torch.detours.function = custom.apply_function
+    return functions.Interceptor, dispatch.Recorder
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -41,7 +44,7 @@ class Session:
     """The tape's outputs are the results, then mutated inputs, checks and escaped tensors."""
 
     def __init__(self, trace: Trace, body: Callable[[Trace], Any]) -> None:
-        _prepare()
+        function_mode, dispatch_mode = _prepare()
         if _torch.is_inside_func():
             what = "being called inside a transform of torch.func"
             raise unsupported(what, "Use jetfold's transform for the outer one too.")
@@ -50,7 +53,7 @@ class Session:
         try:
             with (
                 _torch.detours,
-                _torch.Recording(trace, functions.Interceptor(trace), Recorder(trace)),
+                _torch.Recording(trace, function_mode(trace), dispatch_mode(trace)),
             ):
                 outputs = self._results(trace, body(trace))
             self._conclude(trace, outputs)
@@ -164,9 +167,8 @@ class Session:
 
 
 def _turn_into(tensor: Placeholder, value: Tensor) -> None:
-    attributes = vars(tensor)
-    del attributes["ref"]
-    attributes.pop("context", None)
+    del tensor.ref
+    tensor.__dict__.pop("context", None)
     if _torch.unmark_parameter(tensor):  # a module was built inside the function
         _torch.become(tensor, nn.Parameter(value.detach(), value.is_floating_point()))
     else:

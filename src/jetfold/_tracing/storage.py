@@ -68,7 +68,8 @@ def _memory(x: Tensor, start: int, span: int) -> Tensor | None:
             return None
         ref, start = parent, start + _shift(ref) // x.dtype.itemsize
     order = sorted(range(len(ref.meta.shape)), key=lambda axis: -ref.meta.strides[axis])
-    return placeholder(ref).permute(order).view(-1)[start : start + span]
+    whole: Tensor = placeholder(ref)
+    return whole.permute(order).view(-1)[start : start + span]
 
 
 def _start(x: Tensor, offset: int | None) -> int:
