@@ -37,7 +37,9 @@ def _caller() -> str:
 
 def assumed(condition: Tensor) -> bool | None:
     """The truth of a tensor that has no value, if it is one of these checks that asks."""
-    if (caller := _caller()) not in _WHEN_VALID:
+    if (caller := _caller()) == _HINT:
+        return False
+    if caller not in _WHEN_VALID:
         return None
     error = ValueError(f"an argument fails the check in {caller} (at {user_line()})")
     require(condition == _WHEN_VALID[caller], error)
