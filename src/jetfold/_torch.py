@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -25,6 +26,9 @@ try:
     all_true: Callable[[torch.Tensor], torch.Tensor] = torch._is_all_true
     _get_mode, _FAKE = _C._get_dispatch_mode, _C._TorchDispatchModeKey.FAKE
     _Exclude, _SetExcluded = _C._ExcludeDispatchKeyGuard, _C._SetExcludeDispatchKeyGuard
+    _FunctionMeta: Any = torch.autograd.function.FunctionMeta
+    _NATIVE_APPLY: Any = vars(_C._FunctionBase)["apply"]
+    _APPLY_IS_NATIVE = vars(torch.autograd.Function)["apply"] is _NATIVE_APPLY  # from 2.14
     _FunctionBase: Any = torch.autograd.function._SingleLevelFunction
     Unobserved: Callable[[], Any] = _C.DisableTorchFunction
     make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
@@ -52,7 +56,7 @@ try:
     _vmapmode_increment_nesting"""
     for _owner, _name in (*_PLACES, *((_C, name) for name in _USED_BELOW.split())):
         getattr(_owner, _name)
-except (ImportError, AttributeError) as error:
+except (ImportError, AttributeError, KeyError) as error:
     raise ImportError(
         f"jetfold needs a private hook that PyTorch {torch.__version__} lacks ({error}). "
         "Install one of the PyTorch releases that jetfold's README lists."
@@ -80,6 +84,9 @@ _AUTOGRAD, _ABOVE_KERNELS = _key_set(_AUTOGRAD_KEYS), _key_set([*_AUTOGRAD_KEYS,
 
 class _State(threading.local):
     trace: Any = None
+    applying: tuple[Any, bool] | None = None
+    """The Function that a native `apply` has begun on, and the grad mode of its caller."""
+    applied: Any = None
 
 
 state = _State()
@@ -326,9 +333,35 @@ class Detours:
 
     def _function(self, cls: Any, args: Any, kwargs: Any) -> Any:
         if state.trace is None:
-            inherited: Any = super(_FunctionBase, cls)
-            return inherited.apply(*args, **kwargs)
+            return _NATIVE_APPLY.__get__(None, cls)(*args, **kwargs)
+        if _APPLY_IS_NATIVE and defines(cls, "setup_context"):
+            bound = inspect.signature(cls.forward).bind(*args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
         return self.function(state.trace, cls, *args, **kwargs)
+
+    def _attribute(self, cls: Any, name: str) -> Any:
+        """A native `apply` that was bound beforehand shows only by what it looks up on its class.
+
+        It asks for `_backward_cls`, turns grad mode off, and calls `forward` and `setup_context`.
+        """
+        if state.trace is not None:
+            if name == "_backward_cls":
+                state.applying = cls, torch.is_grad_enabled()
+            elif name == "forward" and state.applying and state.applying[0] is cls:
+                tracked, state.applying = state.applying[1], None
+                return functools.partial(self._native_forward, cls, tracked)
+            elif name == "setup_context" and state.applied is cls:
+                state.applied = None
+                return lambda *_: None
+        return type.__getattribute__(cls, name)
+
+    def _native_forward(self, cls: Any, tracked: bool, /, *args: Any, **kwargs: Any) -> Any:
+        takes_context = not defines(cls, "setup_context")
+        with torch.set_grad_enabled(tracked):
+            result = self.function(state.trace, cls, *args[takes_context:], **kwargs)
+        state.applied = None if takes_context else cls
+        return result
 
     def _install(self, functions: list[Any]) -> None:
         for (owner, name), function in zip(_PLACES, functions, strict=True):
@@ -340,6 +373,9 @@ class Detours:
                 self._originals = [vars(owner)[name] for owner, name in _PLACES]
                 self._install(self._detours)
                 _FunctionBase.apply = self._apply
+                if _APPLY_IS_NATIVE:
+                    setattr(torch.autograd.Function, "apply", self._apply)  # noqa: B010
+                    _FunctionMeta.__getattribute__ = lambda cls, name: self._attribute(cls, name)
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
@@ -348,6 +384,9 @@ class Detours:
             if not self._users:
                 self._install(self._originals)
                 del _FunctionBase.apply
+                if _APPLY_IS_NATIVE:
+                    setattr(torch.autograd.Function, "apply", _NATIVE_APPLY)  # noqa: B010
+                    del _FunctionMeta.__getattribute__
 
 
 detours = Detours()

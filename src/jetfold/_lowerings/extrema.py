@@ -1,5 +1,6 @@
 """Maxima, minima and clamps. Entries that tie share the derivative, as PyTorch's do."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -80,6 +81,10 @@ CLAMP = _selection(
 )
 
 
+_BOUNDS_PASS_DERIVATIVES = torch.__version__ < "2.14"
+"""Later releases give `x` no derivative at a number, and half at a tensor's entry."""
+
+
 def clamp(x: Node, low: p.Operand | None = None, high: p.Operand | None = None) -> Node:
     """At a bound, the derivative goes to `x`."""
     bounds = [p.like(bound, x) for bound in (low, high) if bound is not None]
@@ -88,8 +93,23 @@ def clamp(x: Node, low: p.Operand | None = None, high: p.Operand | None = None) 
 
 @lowering(aten.clamp, aten.clamp_min, numbers=(1, 2))
 def _clamp(x: Node, low: p.Operand | None, high: p.Operand | None = None) -> Node:
-    x = promote(x, *(bound for bound in (low, high) if bound is not None))[0]
-    return clamp(x, low, high)
+    bounds = [bound for bound in (low, high) if bound is not None]
+    x = promote(x, *bounds)[0]
+    if _BOUNDS_PASS_DERIVATIVES or not x.inexact:
+        return clamp(x, low, high)
+    nodes = [None if bound is None else p.like(bound, x) for bound in (low, high)]
+    if not any(isinstance(bound, Node) and bound.op is not p.WEAK for bound in bounds):
+        lower, upper = (p.like(math.nan, x) if bound is None else bound for bound in nodes)
+        return p.where(p.eq(x, lower) | p.eq(x, upper), p.STOP(x), clamp(x, low, high))
+    return _clamp_by_tensors(x, *nodes)
+
+
+def _clamp_by_tensors(x: Node, lower: Node | None, upper: Node | None) -> Node:
+    raised = x if lower is None else maximum(x, lower)
+    result = raised if upper is None else minimum(raised, upper)
+    if lower is None or upper is None:
+        return result
+    return p.where(p.eq(x, lower) & p.eq(x, upper), x, result)
 
 
 @lowering(aten.clamp_max, numbers=(1,))
