@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -130,7 +131,27 @@ def compile_with_inductor(
     finally:
         if on_terminal:
             print(f" {time.perf_counter() - start:.1f} s", file=sys.stderr)
-    return lambda *args: list(compiled(*arranged(args)))
+    return _Compiled(compiled, arranged, owned)
+
+
+class _Compiled:
+    """Inductor may return one tensor for two equal results. The first call shows where it does."""
+
+    def __init__(self, function: Callable[..., Any], arranged: Callable[..., Any], owned: int):
+        self.function, self.arranged, self.owned = function, arranged, owned
+        self.shared: list[int] | None = None
+
+    def __call__(self, *args: Any) -> list[Tensor]:
+        results = list(self.function(*self.arranged(args)))
+        if self.shared is None:
+            others = [x for x in (*args, *results) if x is not None]
+            counts = Counter(map(_torch.storage_id, others))
+            self.shared = [
+                i for i in range(self.owned) if counts[_torch.storage_id(results[i])] > 1
+            ]
+        for i in self.shared:
+            results[i] = results[i].clone()
+        return results
 
 
 def _restrided(x: Tensor, strides: tuple[int, ...]) -> Tensor:
