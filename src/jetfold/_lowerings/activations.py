@@ -8,9 +8,7 @@ import torch
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Primitive
 from jetfold._lowerings.arithmetic import unary
-from jetfold._lowerings.registry import lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, lowering
 
 
 def with_out(name: str, keyword: str = "out") -> Any:

@@ -8,10 +8,8 @@ import torch
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Primitive
 from jetfold._lowerings.promotion import floating, promote, widened
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.squares import smooth_product
-
-aten = torch.ops.aten
 
 
 def _scaled(x: Node, factor: Number) -> Node:

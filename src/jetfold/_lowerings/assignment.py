@@ -20,10 +20,8 @@ from jetfold._lowerings.indexing import (
     with_axis,
     without_masks,
 )
-from jetfold._lowerings.registry import decomposition, lowering, require
+from jetfold._lowerings.registry import aten, decomposition, lowering, require
 from jetfold._lowerings.scatter import scatter_reduce
-
-aten = torch.ops.aten
 
 
 def _in_corner(x: Node, shape: Shape, update: Callable[[Node], Node]) -> Node:

@@ -12,12 +12,10 @@ from jetfold import _primitives as p
 from jetfold._graph import Node, Nodes, Primitive, Tangents, Type
 from jetfold._lowerings.channels import batch_images
 from jetfold._lowerings.promotion import widened
-from jetfold._lowerings.registry import decomposition, emit, lowering
+from jetfold._lowerings.registry import aten, decomposition, emit, lowering
 from jetfold._lowerings.softmax import logsumexp, safe_softmax, softmax
 from jetfold._transforms.batching import vmapped
 from jetfold._transforms.fused import fused, vjp_of
-
-aten = torch.ops.aten
 
 
 def _scores(query: Node, key: Node, mask: Nodes, causal: bool, scale: float) -> Node:

@@ -6,14 +6,10 @@ Each is the pullback of its forward operation's lowering, so it has every deriva
 import math
 from typing import Any
 
-import torch
-
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Shape
-from jetfold._lowerings.registry import LOWERINGS, lowering
+from jetfold._lowerings.registry import LOWERINGS, aten, lowering
 from jetfold._transforms.fused import vjp_of
-
-aten = torch.ops.aten
 
 
 def _pulled(forward: Any, cotangent: Node, x: Node, *args: Any, **kwargs: Any) -> Node:

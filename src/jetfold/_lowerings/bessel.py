@@ -14,10 +14,8 @@ from jetfold._graph import Node, Primitive
 from jetfold._lowerings.arithmetic import unary
 from jetfold._lowerings.promotion import floating, promote, widened
 from jetfold._lowerings.refusals import no_derivative
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.special import SINC, function, piecewise, polynomial
-
-aten = torch.ops.aten
 
 
 def _series(x: Node, sign: int) -> Node:

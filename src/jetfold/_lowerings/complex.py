@@ -10,10 +10,8 @@ from jetfold import _primitives as p
 from jetfold._graph import ALL, Node, Primitive, Tangents, Type
 from jetfold._lowerings.activations import COS, SIN
 from jetfold._lowerings.promotion import floating
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.squares import KINKS, Kink, whole
-
-aten = torch.ops.aten
 
 
 def _real_dtype(x: Node) -> torch.dtype:

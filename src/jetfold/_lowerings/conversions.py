@@ -6,9 +6,7 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Primitive, Shape
-from jetfold._lowerings.registry import lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, lowering
 
 
 @lowering(aten._to_copy)

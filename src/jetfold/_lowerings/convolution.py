@@ -23,9 +23,7 @@ from jetfold._lowerings.channels import (
 )
 from jetfold._lowerings.padding import pad
 from jetfold._lowerings.patches import Window, patches
-from jetfold._lowerings.registry import lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, lowering
 
 _HEAVY_WEIGHT = 1 << 17
 """From this many entries on, the CPU kernel's repacking of a weight can rival its arithmetic."""

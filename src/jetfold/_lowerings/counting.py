@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _torch
-from jetfold._lowerings.registry import decomposition, require
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, decomposition, require
 
 
 def _varies(x: Tensor) -> bool:

@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jetfold._lowerings.registry import decomposition, require
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, decomposition, require
 
 
 def _check_weights(name: str, weights: Tensor, count: int, floating: bool) -> None:

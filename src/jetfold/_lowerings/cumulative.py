@@ -17,10 +17,9 @@ from jetfold import _primitives as p
 from jetfold._graph import ALL, Node, Primitive, Shape, Tangents
 from jetfold._lowerings.extrema import picked
 from jetfold._lowerings.promotion import widened
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.special import gap
 
-aten = torch.ops.aten
 _WRITTEN_OUT = 4
 """A product of up to this many factors is cheaper, at every order, as plain multiplications."""
 

@@ -13,11 +13,9 @@ from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node, Primitive, Tangents
 from jetfold._lowerings.gamma import half_line
-from jetfold._lowerings.registry import emit, lowering, replacement
+from jetfold._lowerings.registry import aten, emit, lowering, replacement
 from jetfold._lowerings.special import DIGAMMA, LOGIT, LOGSIGMOID
 from jetfold._transforms.fused import fused
-
-aten = torch.ops.aten
 
 
 def beta_slope(sample: Node, concentration: Node, total: Node) -> Node:

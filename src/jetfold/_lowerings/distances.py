@@ -14,11 +14,9 @@ from jetfold._lowerings.extrema import amax, amin
 from jetfold._lowerings.factories import FACTORY
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions import LENGTH
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.squares import KINKS, Kink, whole
 from jetfold._transforms.fused import fused, vjp_of
-
-aten = torch.ops.aten
 
 _FEW_COORDINATES = 8
 """Up to this many, the differences of all pairs take little more memory than the distances."""

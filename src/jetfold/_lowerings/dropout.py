@@ -9,9 +9,7 @@ from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node
 from jetfold._lowerings.cumulative import CUMSUM
-from jetfold._lowerings.registry import decomposition
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, decomposition
 
 
 def _reorders(x: Tensor, rate: float, train: bool) -> bool:

@@ -8,10 +8,9 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._graph import Node, Primitive
 from jetfold._lowerings.indexing import counting, position
-from jetfold._lowerings.registry import decomposition, emit, lowering, require
+from jetfold._lowerings.registry import aten, decomposition, emit, lowering, require
 from jetfold._lowerings.scatter import scatter_reduce, tally
 
-aten = torch.ops.aten
 _SUM, _MEAN, _MAX = range(3)
 
 

@@ -10,9 +10,8 @@ from jetfold import _primitives as p
 from jetfold._graph import Node, Primitive, Shape, Tangents, Type
 from jetfold._lowerings.arithmetic import binary
 from jetfold._lowerings.promotion import promote, widened
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 
-aten = torch.ops.aten
 Axes = int | Iterable[int] | None
 
 

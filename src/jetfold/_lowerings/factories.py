@@ -10,9 +10,7 @@ from jetfold._graph import Node, Primitive, Shape, Type
 from jetfold._lowerings.arithmetic import LERP
 from jetfold._lowerings.conversions import resolved
 from jetfold._lowerings.promotion import result_dtype, widened
-from jetfold._lowerings.registry import lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, lowering
 
 
 def _filled(shape: Shape, value: p.Operand, dtype: Any, device: Any, layout: Any) -> Any:

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jetfold._lowerings.registry import decomposition
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, decomposition
 
 _SAME_NAME = """abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp
 expm1 floor frac lerp lgamma log log10 log1p log2 max mm mul neg pow reciprocal round rsqrt sigmoid

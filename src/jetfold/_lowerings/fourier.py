@@ -12,9 +12,8 @@ from jetfold._errors import user_line
 from jetfold._graph import ALL, Node, Primitive, Shape, Tangents, Type
 from jetfold._lowerings.conversions import resolved
 from jetfold._lowerings.factories import FACTORY
-from jetfold._lowerings.registry import decomposition, emit, lowering, require
+from jetfold._lowerings.registry import aten, decomposition, emit, lowering, require
 
-aten = torch.ops.aten
 _UNSCALED, _BY_ROOT, _BY_SIZE = range(3)
 """ATen's codes for what a transform is divided by."""
 

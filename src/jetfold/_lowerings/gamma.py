@@ -8,11 +8,10 @@ from jetfold import _primitives as p
 from jetfold._graph import Node, Primitive
 from jetfold._lowerings.arithmetic import binary
 from jetfold._lowerings.extrema import clamp
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.special import DIGAMMA, EXPM1, LGAMMA, XLOGY
 from jetfold._transforms.fused import fused
 
-aten = torch.ops.aten
 _SPACING = 1 / 10
 
 

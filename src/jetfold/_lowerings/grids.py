@@ -14,11 +14,9 @@ from jetfold import _primitives as p
 from jetfold._graph import Node, Nodes, Shape, Tangents, Type
 from jetfold._lowerings.channels import batch_images
 from jetfold._lowerings.promotion import widened
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.rounding import FLOOR, ROUND
 from jetfold._transforms.fused import fused, vjp_of
-
-aten = torch.ops.aten
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)

@@ -10,9 +10,8 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node, Primitive, Shape
-from jetfold._lowerings.registry import decomposition, lowering, require
+from jetfold._lowerings.registry import aten, decomposition, lowering, require
 
-aten = torch.ops.aten
 MASKS = (torch.bool, torch.uint8)
 
 

@@ -12,9 +12,7 @@ from jetfold._lowerings.arithmetic import binary
 from jetfold._lowerings.complex import imag, real
 from jetfold._lowerings.extrema import reduce, reduction
 from jetfold._lowerings.promotion import promote
-from jetfold._lowerings.registry import decomposition, lowering, require
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, decomposition, lowering, require
 
 for _name, _aliases in {
     "bitwise_xor": [],

@@ -10,10 +10,8 @@ from jetfold._graph import Node, Shape
 from jetfold._lowerings.channels import channels_first, channels_last
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions import mean as mean_of
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.standardisers import COLUMNS, GROUPS, ROWS
-
-aten = torch.ops.aten
 
 
 def _affine(x: Node, weight: Node | None, bias: Node | None) -> Node:

@@ -8,9 +8,7 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node
-from jetfold._lowerings.registry import decomposition, emit
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, decomposition, emit
 
 
 def integers(x: Tensor) -> list[int]:

@@ -7,9 +7,7 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import ALL, Node, Number, Primitive, Shape, Type
-from jetfold._lowerings.registry import lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, lowering
 
 
 def _by_axis(rank: int, widths: Sequence[int]) -> Iterator[tuple[int, int, int]]:

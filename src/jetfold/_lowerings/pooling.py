@@ -19,10 +19,8 @@ from jetfold._lowerings.channels import (
 )
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions import mean
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.resampling import resampler
-
-aten = torch.ops.aten
 
 
 def _on_images(function: Callable[..., Any], x: Node, rank: int, *args: Any, **params: Any) -> Any:

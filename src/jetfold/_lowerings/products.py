@@ -9,10 +9,9 @@ import torch
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Shape
 from jetfold._lowerings.promotion import promote
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.views import diagonal
 
-aten = torch.ops.aten
 Term = tuple[Node, list[Hashable]]
 
 lowering(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot)(p.matmul)

@@ -8,10 +8,8 @@ import torch
 from jetfold import _primitives as p
 from jetfold._graph import Node
 from jetfold._lowerings.extrema import clamp
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.rounding import ROUND
-
-aten = torch.ops.aten
 
 
 def _first(value: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:

@@ -9,11 +9,9 @@ from jetfold import _primitives as p
 from jetfold._graph import ALL, Node, Primitive, Shape
 from jetfold._lowerings.padding import pad
 from jetfold._lowerings.promotion import promote
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.windows import unfold
 from jetfold._transforms.fused import vjp_of
-
-aten = torch.ops.aten
 
 TRIANGLE: Primitive = Primitive(
     "triangle",

@@ -8,10 +8,8 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Primitive
 from jetfold._lowerings.activations import RELU, SIGMOID, SOFTPLUS, TANH, with_out
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.special import LOGSIGMOID
-
-aten = torch.ops.aten
 
 
 def _gate(name: str) -> Primitive:

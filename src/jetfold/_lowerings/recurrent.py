@@ -17,9 +17,7 @@ from jetfold._graph import Node, Nodes, Shape
 from jetfold._lowerings.activations import RELU, SIGMOID, TANH
 from jetfold._lowerings.packing import integers
 from jetfold._lowerings.products import linear
-from jetfold._lowerings.registry import decomposition, emit
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, decomposition, emit
 
 Cell = Callable[..., list[Node]]
 """`(from_input, from_state, *state)` gives the next state, from two linear layers' results."""

@@ -10,10 +10,8 @@ from jetfold._graph import Node, Number, Primitive, Shape
 from jetfold._lowerings.complex import absolute, squared_modulus
 from jetfold._lowerings.extrema import Axes, amax, amin, clamp
 from jetfold._lowerings.promotion import promote, widened
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.squares import KINKS, Kink, whole
-
-aten = torch.ops.aten
 
 
 @lowering(aten.sum.default, aten.sum.dim_IntList)

@@ -10,9 +10,7 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._graph import ALL, Node, Primitive, Shape, Type
 from jetfold._lowerings.channels import as_image, batch_images, channels_first, channels_last
-from jetfold._lowerings.registry import lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, lowering
 
 
 def resampler(

@@ -9,10 +9,8 @@ from jetfold import _primitives as p
 from jetfold._graph import Node, Primitive
 from jetfold._lowerings.arithmetic import binary
 from jetfold._lowerings.promotion import floating, promote, widened
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.special import EXP2
-
-aten = torch.ops.aten
 
 
 def _piecewise(name: str, kernel: Callable[..., Any], *partials: p.Partial | None) -> Primitive:

@@ -12,9 +12,7 @@ from jetfold._lowerings.activations import RELU
 from jetfold._lowerings.normalisation import by_batch, by_groups
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions import mean as mean_of
-from jetfold._lowerings.registry import decomposition, emit
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, decomposition, emit
 
 
 def _running_statistics(

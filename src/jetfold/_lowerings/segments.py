@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jetfold._lowerings.registry import decomposition, require
+from jetfold._lowerings.registry import aten, decomposition, require
 
-aten = torch.ops.aten
 _REDUCTIONS = {
     "sum": ("sum", 0),
     "mean": ("sum", 0),

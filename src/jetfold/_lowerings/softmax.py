@@ -9,11 +9,9 @@ import torch
 from jetfold import _primitives as p
 from jetfold._graph import Node, Nodes, Primitive, Shape, Tangents
 from jetfold._lowerings.promotion import floating, widened
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._transforms.batching import vmapped
 from jetfold._transforms.fused import fused
-
-aten = torch.ops.aten
 
 
 def _softmax_product(t: Node, y: Node, axis: int) -> Node:

@@ -13,9 +13,7 @@ from jetfold import _primitives as p
 from jetfold._graph import Node, Nodes, Primitive, Shape, Type
 from jetfold._lowerings.extrema import picked, reduce, reduction, selection_jvp
 from jetfold._lowerings.promotion import promote
-from jetfold._lowerings.registry import lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, lowering
 
 
 def _ranking(name: str, kernel: Callable[..., Any], count: Callable[..., int]) -> Primitive:

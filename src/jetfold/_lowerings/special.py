@@ -14,9 +14,8 @@ from jetfold._lowerings.arithmetic import binary, unary
 from jetfold._lowerings.complex import absolute
 from jetfold._lowerings.promotion import floating, widened
 from jetfold._lowerings.refusals import no_derivative
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 
-aten = torch.ops.aten
 _LN2, _ROOT_PI = math.log(2), math.sqrt(math.pi)
 
 

@@ -9,9 +9,8 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._graph import Node, Nodes
 from jetfold._lowerings.channels import as_image, batch_images
+from jetfold._lowerings.registry import aten
 from jetfold._lowerings.standardising import Kind, standardiser
-
-aten = torch.ops.aten
 
 _SHORT_COLUMN = 1 << 15
 """The CPU kernel adds a column up in order, which in a longer one costs float32 a fifth digit."""

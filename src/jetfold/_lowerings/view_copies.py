@@ -2,17 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node
 from jetfold._lowerings import views, windows  # noqa: F401  (their lowerings are reused)
-from jetfold._lowerings.registry import LOWERINGS, decomposition, lowering
-
-aten = torch.ops.aten
-
+from jetfold._lowerings.registry import LOWERINGS, aten, decomposition, lowering
 
 _COPIED = """_conj _neg_view _reshape_alias alias detach diagonal expand permute select slice split
 split_with_sizes squeeze t transpose unbind unfold unsqueeze view"""

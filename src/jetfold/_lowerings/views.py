@@ -3,15 +3,12 @@
 import itertools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node, Shape
-from jetfold._lowerings.registry import decomposition, lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, decomposition, lowering
 
 lowering(aten.view.default, aten._unsafe_view, aten._reshape_copy)(p.reshape)
 lowering(aten.permute)(p.permute)

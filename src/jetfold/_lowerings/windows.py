@@ -4,9 +4,7 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import ALL, Node, Primitive, Shape
-from jetfold._lowerings.registry import lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, lowering
 
 
 def _windows(shape: Shape, axis: int, size: int, step: int) -> Shape:

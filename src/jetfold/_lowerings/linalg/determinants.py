@@ -16,10 +16,8 @@ from jetfold import _torch
 from jetfold._graph import Node, Tangents, Type
 from jetfold._lowerings.linalg import matrices as m
 from jetfold._lowerings.linalg.lu import INVERSE, factored, inverse_kernel
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._transforms.fused import fused
-
-aten = torch.ops.aten
 
 
 def _pairing(a: Node, b: Node) -> Node:

@@ -8,9 +8,7 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._graph import Node, Tangents
 from jetfold._lowerings.linalg import matrices as m
-from jetfold._lowerings.registry import lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, lowering
 
 
 def _frechet_kernel(a: Tensor, direction: Tensor) -> Tensor:

@@ -15,9 +15,7 @@ from jetfold import _primitives as p
 from jetfold._graph import Node, Tangents, Type
 from jetfold._lowerings.linalg import matrices as m
 from jetfold._lowerings.linalg.triangular import divide_triangular, solve_triangular, status_type
-from jetfold._lowerings.registry import lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, lowering
 
 
 def _permutation_kernel(pivots: Tensor, size: int, dtype: torch.dtype) -> Tensor:

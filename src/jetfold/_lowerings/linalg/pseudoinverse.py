@@ -9,9 +9,7 @@ from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node, Tangents
 from jetfold._lowerings.linalg import matrices as m
-from jetfold._lowerings.registry import decomposition, emit, lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, decomposition, emit, lowering
 
 
 def _tall_tangent(a: Node, inverse: Node, da: Node) -> Node:

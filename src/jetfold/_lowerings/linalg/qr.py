@@ -7,9 +7,7 @@ from jetfold._graph import Node, Tangents, Type
 from jetfold._lowerings.linalg import matrices as m
 from jetfold._lowerings.linalg.lu import factored, solve
 from jetfold._lowerings.linalg.triangular import divide_triangular, solve_triangular
-from jetfold._lowerings.registry import lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, lowering
 
 
 def _reduced_tangents(q: Node, r: Node, da: Node) -> tuple[Node, Node]:

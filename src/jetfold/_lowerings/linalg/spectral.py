@@ -14,9 +14,7 @@ from jetfold import _torch
 from jetfold._graph import Node, Primitive, Tangents, Type
 from jetfold._lowerings.linalg import matrices as m
 from jetfold._lowerings.linalg.lu import inverse
-from jetfold._lowerings.registry import decomposition, lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, decomposition, lowering
 
 
 def _off_diagonal_ratio(x: Node, denominator: Node) -> Node:

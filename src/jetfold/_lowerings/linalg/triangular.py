@@ -9,9 +9,7 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._graph import Node, Tangents, Type
 from jetfold._lowerings.linalg import matrices as m
-from jetfold._lowerings.registry import lowering
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, lowering
 
 
 def _solve_kernel(a: Tensor, b: Tensor, upper: bool, unit: bool) -> Tensor:

@@ -9,10 +9,8 @@ from jetfold._graph import Node
 from jetfold._lowerings.indexing import position
 from jetfold._lowerings.losses.reduction import NONE, reduced, weighted
 from jetfold._lowerings.promotion import widened
-from jetfold._lowerings.registry import lowering, replacement
+from jetfold._lowerings.registry import aten, lowering, replacement
 from jetfold._lowerings.softmax import log_softmax
-
-aten = torch.ops.aten
 
 
 def _class_axis(x: Node) -> int:

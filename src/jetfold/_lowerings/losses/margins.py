@@ -1,15 +1,11 @@
 """Hinge losses over many classes."""
 
-import torch
-
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Shape
 from jetfold._lowerings.indexing import counting, position, with_axis
 from jetfold._lowerings.losses.reduction import reduced, weighted
-from jetfold._lowerings.registry import lowering
+from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.scatter import scatter_reduce, tally
-
-aten = torch.ops.aten
 
 
 def _as_rows(x: Node) -> Node:

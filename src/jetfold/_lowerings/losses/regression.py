@@ -10,9 +10,7 @@ from jetfold import _primitives as p
 from jetfold._graph import Node
 from jetfold._lowerings.losses.reduction import reduced
 from jetfold._lowerings.promotion import promote, widened
-from jetfold._lowerings.registry import emit, lowering, replacement, require
-
-aten = torch.ops.aten
+from jetfold._lowerings.registry import aten, emit, lowering, replacement, require
 
 
 def _error(x: Node, target: Node) -> Node:
