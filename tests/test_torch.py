@@ -51,6 +51,7 @@ def test_modes_need_no_base_class_and_see_composites_whole():
     x, spy = torch.ones(2, 2, requires_grad=True), Spy()
     with recording(spy):
         assert _torch.is_tracing() and _torch.is_observed() and _torch.has_function_modes()
+        assert _torch.records_plainly(spy) and not _torch.records_plainly(None)
         y = torch.matmul(x, x)
     assert (spy.functions, spy.ops, y.requires_grad) == (
         [torch.matmul],

@@ -158,6 +158,11 @@ def has_function_modes() -> bool:
     return bool(_count_functions())
 
 
+def records_plainly(trace: Any) -> bool:
+    """Whether this thread records `trace`, with no other function mode and no autocast."""
+    return state.trace is trace and _count_functions() == 1 and not autocast_is_on()
+
+
 class Recording:
     """A context that sends this thread's operations, composites whole, to two modes.
 

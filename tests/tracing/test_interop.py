@@ -183,3 +183,19 @@ def test_an_unsupported_operation_is_named_with_its_line_and_a_remedy():
     pattern = rf"jetfold_tests.scramble.* \(at .*test_interop.py:{line}\). Use "
     with pytest.raises(NotImplementedError, match=pattern):
         jetfold.grad(f)(randn(3))
+
+
+def test_a_function_mode_inside_the_function_sees_its_operators():
+    seen = []
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    def f(x):
+        with Watcher():
+            return (2 * x + x).sum()
+
+    assert_close(jetfold.grad(f)(torch.zeros(2)), torch.full((2,), 3.0))
+    assert seen == ["mul", "add", "sum"]

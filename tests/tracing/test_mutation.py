@@ -1,6 +1,7 @@
 """Writes, through views and to tensors from outside."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -202,3 +203,27 @@ def test_a_module_may_be_converted_or_loaded_inside_the_function():
 
     assert_close(jetfold.vmap(f)(x), before(x) + layer(x))
     assert_close(layer.weight, state["weight"].double())
+
+
+def random_view(choices, x):
+    for _ in range(choices.randint(1, 2)):
+        if x.ndim:
+            axis = choices.randrange(x.ndim)
+            start = choices.randrange(x.shape[axis])
+            window = slice(start, choices.randint(start + 1, x.shape[axis]), choices.randint(1, 2))
+            x = x.movedim(axis, 0)[choices.choice([start, window])]
+    return x
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_writes_through_random_views(seed):
+    def f(x):
+        choices, buffers, total = random.Random(seed), [x * 2, x.cos()], 0
+        for _ in range(20):
+            target, source = (random_view(choices, choices.choice(buffers)) for _ in range(2))
+            with torch.set_grad_enabled(choices.random() < 0.7):
+                choices.choice([target.add_, target.fill_])(source.clone().sin().mean())
+            total = total + target.clone().cos().sum()
+        return total + buffers[0] * buffers[1]
+
+    check(f, second=False)

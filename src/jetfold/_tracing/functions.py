@@ -25,6 +25,11 @@ _SHORT_CUTS: dict[Any, dict[int, Any]] = {}
 A pattern has one digit in base 4 for each argument: 1 for a tensor, 2 for a number.
 """
 _DIGITS: dict[type, int] = {**dict.fromkeys(_TENSORS, 1), int: 2, float: 2}
+_OPERATORS = {
+    **{name: name for name in ("sub", "pow", "eq", "lt", "le", "gt", "ge")},
+    **{"add": "add radd", "mul": "mul rmul", "div": "truediv", "__rsub__": "rsub"},
+}
+"""For a method, the operators that mean the same."""
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -91,6 +96,25 @@ def find_short_cuts() -> None:
     add("__rsub__", {12: aten.rsub.Scalar})
     add("matmul", {11: aten.matmul.default})
     add("linear", dict.fromkeys((11, 111), aten.linear.default), nn.functional.linear)
+    for name, operators in _OPERATORS.items():
+        for operator in operators.split():
+            _add_operator(f"__{operator}__", _SHORT_CUTS[getattr(Tensor, name)])
+
+
+def _add_operator(name: str, patterns: dict[int, Any]) -> None:
+    """An operator of a placeholder skips the function mode too, if ours is the only one."""
+    inherited = getattr(Tensor, name)
+    ops = {kind: patterns.get(4 + _DIGITS[kind]) for kind in (Placeholder, int, float)}
+
+    def operator(x: Placeholder, other: Any) -> Any:
+        op, trace = ops.get(type(other)), x.ref.trace
+        if op is not None and _torch.records_plainly(trace) and not trace.loans:
+            result = trace.apply(op, (x, other), _NO_KEYWORDS)
+            if result is not NotImplemented:
+                return result
+        return inherited(x, other)
+
+    setattr(Placeholder, name, operator)
 
 
 def _get_data(trace: Trace, func: Any, tensor: Tensor) -> Tensor:
@@ -144,9 +168,15 @@ def _tensor(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _broadcast(trace: Trace, func: Any, *tensors: Tensor) -> Any:
-    if all(type(x) is Placeholder and x.shape == tensors[0].shape for x in tensors):
-        return tensors
-    return func(*tensors)
+    if not all(type(x) is Placeholder for x in tensors):
+        return func(*tensors)
+    shape = max((x.shape for x in tensors), key=len, default=())
+    if any(x.shape not in (shape, ()) for x in tensors):
+        return func(*tensors)
+    return tuple(
+        x if x.shape == shape else trace.apply(aten.expand.default, (x, shape), _NO_KEYWORDS)
+        for x in tensors
+    )
 
 
 def _transposed(trace: Trace, func: Any, tensor: Tensor) -> Any:

@@ -61,7 +61,8 @@ class Values:
         (step, operands), first = self._producers[value]
         computed, kind = self.computed, type(step)
         if kind is Input:
-            computed[value] = self.trace.tensors[value].detach()
+            tensor = self.trace.tensors[value]
+            computed[value] = tensor.detach() if self.trace.flags[value] else tensor  # or a literal
             return ()
         if kind is Number:
             computed[value] = self.trace.numbers[value]
