@@ -10,7 +10,6 @@ from typing import Any
 from jetfold import _primitives as p
 from jetfold._graph import TAG, Node, Nodes, ancestors, rewrite
 
-
 _OWN_AXES = {p.DIAGONAL: 2, p.DIAGONAL_MATRIX: 1}
 """How many of the last axes an operation works on."""
 
