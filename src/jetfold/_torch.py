@@ -439,6 +439,12 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return result
 
 
+def onednn_packed(weight: torch.Tensor, rows: int) -> torch.Tensor:
+    """A copy of a weight in the order that `onednn_linear` reads it, for about so many rows."""
+    packed: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight.default(weight, rows)
+    return packed
+
+
 def is_batched_grad(tensor: torch.Tensor) -> bool:
     """Whether `tensor` is a batch of gradients that `is_grads_batched` has wrapped."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor)

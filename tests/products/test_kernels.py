@@ -41,6 +41,18 @@ def test_mm_is_right_in_every_layout(onednn_calls):
     assert all(w.is_contiguous() or w.t().is_contiguous() for w in onednn_calls)
 
 
+def test_a_weight_is_packed_once_while_it_is_reused(onednn_calls):
+    x, weight = torch.randn(200, 300), torch.randn(300, 300)
+    views = [weight, weight.t(), weight[:, 100:], weight[:, :200], weight]
+    with kernels.reusing([weight]):
+        for view in views:
+            torch.testing.assert_close(kernels.mm(x, view), x @ view, atol=1e-3, rtol=1e-4)
+    assert [w.is_mkldnn for w in onednn_calls] == [True] * 5
+    assert len(set(map(id, onednn_calls))) == 4
+    weight.zero_()
+    assert not kernels.mm(x, weight).any()
+
+
 def test_out_is_filled_by_blas(onednn_calls):
     a, out = torch.ones(256, 256), torch.empty(256, 256)
     assert kernels.mm(a, a, a[0], out) is out

@@ -55,7 +55,7 @@ def _bare(x: Node, labels: Labels) -> _Labelled:
             return x, labels
 
 
-def _arrange(x: Node, labels: Labels, wanted: Labels) -> Node:
+def arrange(x: Node, labels: Labels, wanted: Labels) -> Node:
     """Put labelled axes in the wanted order, with size 1 for the labels that `x` lacks."""
     x = permute(x, [labels.index(label) for label in wanted if label in labels])
     sizes = iter(x.shape)
@@ -72,13 +72,13 @@ def _through_seed(a: Node, left: Labels, b: Node, right: Labels, out: Labels) ->
     if a.op is BASIS:
         for summed, free in (left, left[::-1]):
             if summed not in out and free in out and free not in right:
-                return _arrange(b, [free if label == summed else label for label in right], out)
+                return arrange(b, [free if label == summed else label for label in right], out)
     if is_squeeze(a):
         a = a.args[0]
     if len(left) == 1 and left[0] not in out and a.op is EMBED and value_of(a.args[0]) == 1:
         axis = right.index(left[0])
         if a.args[0].size == 1:
-            return _arrange(*_bare(narrow(b, axis, a.params["start"], 1), right), out)
+            return arrange(*_bare(narrow(b, axis, a.params["start"], 1), right), out)
     return None
 
 
@@ -103,7 +103,7 @@ def contract(a: Node, left: Labels, b: Node, right: Labels, out: Labels) -> Node
     b, right = _sum_lone(b, right, [*left, *out])
 
     if all(label in out for label in left):
-        return broadcast(_arrange(a, left, out) * _arrange(b, right, out), shape)
+        return broadcast(arrange(a, left, out) * arrange(b, right, out), shape)
     for operands in ((a, left, b, right), (b, right, a, left)):
         if (selected := _through_seed(*operands, out)) is not None:
             return broadcast(selected, shape)
@@ -119,7 +119,7 @@ def contract(a: Node, left: Labels, b: Node, right: Labels, out: Labels) -> Node
     number = {label: i for i, label in enumerate(dict.fromkeys([*left, *right]))}
     labels = tuple(tuple(number[label] for label in group) for group in (left, right, order))
     return broadcast(
-        _arrange(Primitive.make(CONTRACT, (a, b), {"labels": labels}), order, out), shape
+        arrange(Primitive.make(CONTRACT, (a, b), {"labels": labels}), order, out), shape
     )
 
 

@@ -4,6 +4,9 @@ On AMD processors with AVX-512, PyTorch's BLAS runs float32 at half the rate of 
 choice between the two depends only on shapes, strides and settings, so results are repeatable.
 """
 
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -21,6 +24,26 @@ _LANES = 16
 # The multiplications whose saving pays for transposing one element, and for copying one.
 _TRANSPOSE = 96
 _COPY = 32
+# One packed weight serves products of every height, so it is laid out for a tall one.
+_PACKED_ROWS = 256
+
+
+class _Constants(threading.local):
+    packed: dict[int, dict[Any, Tensor]] | None = None
+    """By storage, and then by the view of it."""
+
+
+_constants = _Constants()
+
+
+@contextlib.contextmanager
+def reusing(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """While some tensors stay as they are, oneDNN rearranges each once and not for each product."""
+    outer, _constants.packed = _constants.packed, {_torch.storage_id(x): {} for x in tensors}
+    try:
+        yield
+    finally:
+        _constants.packed = outer
 
 
 @cache
@@ -110,10 +133,25 @@ def _is_dense(matrix: Tensor) -> bool:
     return matrix.is_contiguous() or matrix.stride() == (1, matrix.shape[0])
 
 
+def _dense(weight: Tensor) -> Tensor:
+    """Gaps or repeats in a weight select a reference kernel, a thousand times slower."""
+    if _is_dense(weight):
+        return weight
+    return weight.t().contiguous().t() if weight.stride(0) == 1 else weight.contiguous()
+
+
+def _prepared(weight: Tensor, rows: int) -> Tensor:
+    views = _constants.packed.get(_torch.storage_id(weight)) if _constants.packed else None
+    if views is None:
+        return _dense(weight)
+    key = (weight.storage_offset(), weight.shape, weight.stride())
+    if key not in views:
+        views[key] = _torch.onednn_packed(_dense(weight), max(rows, _PACKED_ROWS))
+    return views[key]
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not _is_dense(weight):
-        # Gaps or repeats in the weight select a reference kernel, a thousand times slower.
-        weight = weight.t().contiguous().t() if weight.stride(0) == 1 else weight.contiguous()
+    weight = _prepared(weight, len(x))
     if bias is None or bias.shape == weight.shape[:1]:
         return _torch.onednn_linear(x, weight, bias if bias is None else bias.contiguous())
     return _torch.onednn_linear(x, weight, None).add_(bias)

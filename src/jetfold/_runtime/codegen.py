@@ -53,7 +53,7 @@ class Code:
         mm: Callable[..., torch.Tensor] | None = None,
     ) -> None:
         self.unit, self.eager = unit, eager
-        self.outputs = fuse_pairs(graph.outputs, elementwise=eager)
+        self.outputs = fuse_pairs(graph.outputs, elementwise=eager, compiled=mm is not None)
         self.order = memory.schedule(self.outputs)
         if budget is not None:
             self.order, self.outputs = within_budget(self.order, self.outputs, budget)

@@ -11,6 +11,7 @@ from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._config import config
 from jetfold._graph import NOMINAL, TAG, Graph, ancestors, consumers, is_tagged
+from jetfold._products import kernels
 from jetfold._runtime import memory, tile_sizes, tiling
 from jetfold._runtime.codegen import Code
 from jetfold._runtime.layout import Strides
@@ -18,6 +19,9 @@ from jetfold._runtime.limits import budget_on, device_of, refuse_if_too_large
 
 Compiler = Callable[[Graph, Sequence[Any], int | None, int | None, int], Callable[..., Any] | None]
 """`(graph, example_inputs, unit, n, owned)` gives a function of the inputs, or declines."""
+
+_TILES_TO_PACK = 4
+"""With fewer tiles, rearranging the weights once costs more than it saves."""
 
 
 class Call(NamedTuple):
@@ -83,7 +87,14 @@ class Loop:
                 self.code = Code(graph, strides_of(tile), extent)
             return self.code.function(length, *tile)
 
-        return tiling.run_loop(self.body, operands, lengths, kernel)
+        with kernels.reusing(self._shared(operands) if len(lengths) >= _TILES_TO_PACK else ()):
+            return tiling.run_loop(self.body, operands, lengths, kernel)
+
+    def _shared(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """The operands whose memory every tile reads alike."""
+        pairs = list(zip(operands, self.body.axes, strict=True))
+        cut = {_torch.storage_id(x) for x, axis in pairs if axis is not None}
+        return [x for x, _ in pairs if _torch.storage_id(x) not in cut]
 
 
 class Executable:

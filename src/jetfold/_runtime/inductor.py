@@ -18,6 +18,7 @@ from jetfold._products import kernels
 from jetfold._runtime import layout, memory
 from jetfold._runtime.codegen import Code
 from jetfold._runtime.limits import budget_on, device_of
+from jetfold._runtime.stacking import stack_products
 from jetfold._transforms.cost import node_cost
 
 _LONGEST = 2500
@@ -98,7 +99,7 @@ def compile_with_inductor(
     read = set(ancestors(graph.outputs))
     used = [i for i, node in enumerate(graph.inputs) if node in read]
     strides = [layout.packed(tuple(examples[i].shape), examples[i].stride()) for i in used]
-    graph = Graph([graph.inputs[i] for i in used], graph.outputs)
+    graph = Graph([graph.inputs[i] for i in used], stack_products(graph.outputs))
     program = Code(graph, strides, unit, eager=False, owned=owned, mm=_mm).function
 
     def arranged(args: Sequence[Any]) -> list[Tensor]:

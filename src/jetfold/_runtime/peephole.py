@@ -1,12 +1,16 @@
 """Pairs of nodes that one eager kernel computes in a single pass over memory."""
 
+import math
 from collections import Counter
 from typing import Any
 
 import torch
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Primitive, ancestors, rewrite
+from jetfold._graph import Node, Nodes, Primitive, ancestors, measure, rewrite
+
+_THIN = 16
+"""A fused loop beats `bmm` on matrices with two sides whose product is at most this."""
 
 
 def _made(name: str, kernel: Any) -> Primitive:
@@ -26,14 +30,14 @@ AFFINE = Primitive(
 """A contraction plus a bias along its last axis."""
 
 
-def fuse_pairs(outputs: Nodes, elementwise: bool) -> list[Node]:
-    """`elementwise` is false for a compiler that fuses such nodes itself."""
+def fuse_pairs(outputs: Nodes, elementwise: bool, compiled: bool) -> list[Node]:
+    """`elementwise` is false for plain ATen, and `compiled` true if a compiler will fuse that."""
     uses = Counter(arg for node in ancestors(outputs) for arg in node.args)
     uses.update(outputs)
 
     def rule(node: Node, args: list[Node]) -> Node | None:
         if node.op is p.CONTRACT:
-            return _without_blas(node, args)
+            return _without_blas(node, args, _THIN if compiled else 1)
         if node.op is p.MUL and elementwise and uses[node.args[0]] == 1:
             return _scaled_product(*args)
         if node.op not in (p.ADD, p.SUB) or not node.inexact:
@@ -76,10 +80,18 @@ def _is_bias(bias: Node, product: Node) -> bool:
     return one_column_axis and bias.shape[-1:] == product.shape[-1:] == (bias.size,)
 
 
-def _without_blas(node: Node, args: list[Node]) -> Node | None:
-    """A batch of dot products is faster as a product and a sum than as 1 × 1 matrices."""
+def _without_blas(node: Node, args: list[Node], thin: int) -> Node | None:
+    """A batch of dot products, or of other thin ones, as an elementwise product and a sum."""
     left, right, out = node.params["labels"]
-    if set(left) != set(right) or not out or node.dtype.itemsize < 4:
+    sizes = dict(zip(left + right, args[0].shape + args[1].shape, strict=True))
+    rows, columns, inner = (
+        measure(math.prod(size for label, size in sizes.items() if label not in others))
+        for others in (right, left, out)
+    )
+    area = rows * columns if thin == 1 else math.prod(sorted([rows, columns, inner])[:2])
+    batched = any(label in left and label in right for label in out)
+    if area > thin or not batched or node.dtype.itemsize < 4:
         return None
-    product = args[0] * p.permute(args[1], [right.index(label) for label in left])
-    return p.sum_(product, [axis for axis, label in enumerate(left) if label not in out])
+    order = [*out, *(label for label in left if label not in out)]
+    a, b = (p.arrange(x, labels, order) for x, labels in zip(args, (left, right), strict=True))
+    return p.sum_(a * b, range(len(out), len(order)))
