@@ -68,6 +68,16 @@ def test_a_layers_vectors_share_one_product(inputs, outputs, monkeypatch):
     assert kernels.calls["mm"] + kernels.calls["addmm"] == 3 + (inputs > 1)  # one input only scales
 
 
+@pytest.mark.parametrize(("rows", "inner", "calls"), [(3, 128, 0), (3, 5, 1), (30, 128, 1)])
+def test_only_long_thin_products_are_left_to_the_fuser(rows, inner, calls, monkeypatch):
+    monkeypatch.setattr(_torch, "inductor_compile", lambda module, inputs: module)
+    f, a, b = jit(lambda a, b: a @ b.mT), randn(40, rows, inner), randn(40, 2, inner)
+    assert_close(f(a, b), a @ b.mT)
+    with Kernels() as kernels:
+        f(a, b)
+    assert kernels.calls["bmm"] == calls
+
+
 def test_tanh_is_right_to_rounding_at_every_scale():
     x = torch.cat([torch.logspace(-30, 2, 20_001), torch.linspace(0, 10, 200_001)])
     x = torch.cat([x, -x, torch.tensor([1e30, torch.inf, -torch.inf, torch.nan])])

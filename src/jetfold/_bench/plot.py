@@ -15,7 +15,7 @@ def check_plottable(path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"{path}: a plot's name must end in one of {', '.join(_SUFFIXES)}")
     if importlib.util.find_spec("matplotlib") is None:
-        raise InputError("--plot needs matplotlib: pip install 'jetfold[bench]'")
+        raise InputError("--plot needs matplotlib: install it, or jetfold's extra 'bench'")
     check_writable(path)
 
 

@@ -9,8 +9,8 @@ import torch
 from jetfold import _primitives as p
 from jetfold._graph import Node, Nodes, Primitive, ancestors, measure, rewrite
 
-_THIN = 16
-"""A fused loop beats `bmm` on matrices with two sides whose product is at most this."""
+_LONG, _THIN = 64, 16
+"""A fused loop beats `bmm` if one side is this long, and the others' product this small."""
 
 
 def _made(name: str, kernel: Any) -> Primitive:
@@ -37,7 +37,7 @@ def fuse_pairs(outputs: Nodes, elementwise: bool, compiled: bool) -> list[Node]:
 
     def rule(node: Node, args: list[Node]) -> Node | None:
         if node.op is p.CONTRACT:
-            return _without_blas(node, args, _THIN if compiled else 1)
+            return _without_blas(node, args, compiled)
         if node.op is p.MUL and elementwise and uses[node.args[0]] == 1:
             return _scaled_product(*args)
         if node.op not in (p.ADD, p.SUB) or not node.inexact:
@@ -80,18 +80,26 @@ def _is_bias(bias: Node, product: Node) -> bool:
     return one_column_axis and bias.shape[-1:] == product.shape[-1:] == (bias.size,)
 
 
-def _without_blas(node: Node, args: list[Node], thin: int) -> Node | None:
+def _without_blas(node: Node, args: list[Node], compiled: bool) -> Node | None:
     """A batch of dot products, or of other thin ones, as an elementwise product and a sum."""
     left, right, out = node.params["labels"]
-    sizes = dict(zip(left + right, args[0].shape + args[1].shape, strict=True))
-    rows, columns, inner = (
-        measure(math.prod(size for label, size in sizes.items() if label not in others))
-        for others in (right, left, out)
-    )
-    area = rows * columns if thin == 1 else math.prod(sorted([rows, columns, inner])[:2])
-    batched = any(label in left and label in right for label in out)
-    if area > thin or not batched or node.dtype.itemsize < 4:
+    if node.dtype.itemsize < 4 or not any(label in left and label in right for label in out):
+        return None
+    if set(left) != set(right) and not (compiled and _is_thin(node)):
         return None
     order = [*out, *(label for label in left if label not in out)]
     a, b = (p.arrange(x, labels, order) for x, labels in zip(args, (left, right), strict=True))
     return p.sum_(a * b, range(len(out), len(order)))
+
+
+def _is_thin(node: Node) -> bool:
+    """Whether a loop can run in vectors along one long last axis, and the other sides are short."""
+    left, right, out = node.params["labels"]
+    sizes = dict(zip(left + right, node.args[0].shape + node.args[1].shape, strict=True))
+    sides = {x: measure(n) for x, n in sizes.items() if not (x in left and x in right and x in out)}
+    longest = max(sides, key=sides.__getitem__)
+    return (
+        sides[longest] >= _LONG
+        and math.prod(sides.values()) <= _THIN * sides[longest]
+        and all(labels[-1] == longest for labels in (left, right, out) if longest in labels)
+    )

@@ -87,7 +87,7 @@ def _assignment_solver() -> Callable[[Tensor], Any]:
 
 
 def _needs_scipy(cost: Tensor) -> None:
-    raise ImportError("detr needs SciPy: pip install 'jetfold[bench]'")
+    raise ImportError("detr needs SciPy: install it, or jetfold's extra 'bench'")
 
 
 class _SetLoss:
