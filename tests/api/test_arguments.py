@@ -33,6 +33,11 @@ def reused(linearise, f, *primals):
     return value, linear(value), linear(2 * value)
 
 
+def inference(F):
+    """The Hessian of torch.func 2.11 raises in inference mode, so it is judged under `no_grad`."""
+    return torch.no_grad if F is torch.func and torch.__version__ < "2.13" else torch.inference_mode
+
+
 def under(mode, f, *args):
     with mode():
         return f(*args)
@@ -55,7 +60,7 @@ CALLS = {
     "empty": lambda F: (F.grad(cubes)(randn(0, 3)), F.jacrev(torch.sin)(randn(0))),
     "requires_grad": lambda F: F.grad_and_value(cubes)(randn(2).requires_grad_()),
     "no_grad": lambda F: under(torch.no_grad, F.grad(cubes), randn(2).requires_grad_()),
-    "inference": lambda F: under(torch.inference_mode, F.vmap(F.hessian(cubes)), randn(2, 2)),
+    "inference": lambda F: under(inference(F), F.vmap(F.hessian(cubes)), randn(2, 2)),
     "named results": lambda F: F.vmap(lambda x: x.max(0))(randn(2, 3)),
     "trees of dims": lambda F: F.vmap(
         lambda t: Pair(product(t), [t["a"], None]), ({"a": 1, "b": None},), Pair(1, [-1, None])

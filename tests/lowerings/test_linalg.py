@@ -185,7 +185,7 @@ def test_matrix_exp_is_linear_in_its_tangent(scale):
 FAILING = [
     linalg.cholesky,
     linalg.inv,
-    torch.cholesky,
+    *([torch.cholesky] if hasattr(torch.ops.aten, "cholesky") else []),  # gone from 2.14
     torch.cholesky_inverse,
     lambda a: linalg.solve(a, a[0]),
     lambda a: linalg.inv_ex(a, check_errors=True),

@@ -13,6 +13,8 @@ from jetfold._lowerings.promotion import promote, widened
 from jetfold._lowerings.registry import aten, lowering
 
 Axes = int | Iterable[int] | None
+_FIRST_WINS_TIES = torch.__version__ < "2.14"
+"""In `clamp`, `fmax` and `fmin`. Later releases share a tie of tensors, and give a number all."""
 
 
 def _selection(name: str, kernel: Callable[..., Any], *partials: p.Partial) -> Primitive:
@@ -35,18 +37,25 @@ MINIMUM = _selection(
     lambda t, y, a, b: _share(t, b < a, a, b),
     lambda t, y, a, b: _share(t, a < b, a, b),
 )
-FMAX = _selection(
-    "fmax",
-    torch.fmax,
-    lambda t, y, a, b: p.where((a >= b) | p.ne(b, b), t, 0),
-    lambda t, y, a, b: p.where((a >= b) | p.ne(b, b), 0, t),
-)
-FMIN = _selection(
-    "fmin",
-    torch.fmin,
-    lambda t, y, a, b: p.where((a <= b) | p.ne(b, b), t, 0),
-    lambda t, y, a, b: p.where((a <= b) | p.ne(b, b), 0, t),
-)
+
+
+def _ignoring_nan(name: str, kernel: Callable[..., Any], keeps: Primitive) -> Primitive:
+    """`keeps(a, b)` says whether `a` is the result, where `b` is a number."""
+
+    def part(t: Node, a: Node, b: Node) -> Node:
+        return t if _FIRST_WINS_TIES else t * p.where(p.eq(a, b), 0.5, p.like(1, t))
+
+    def first(t: Node, y: Node, a: Node, b: Node) -> Node:
+        return p.where(keeps(a, b) | p.ne(b, b), part(t, a, b), 0)
+
+    def second(t: Node, y: Node, a: Node, b: Node) -> Node:
+        loses = keeps(a, b) if _FIRST_WINS_TIES else keeps(a, b) & p.ne(a, b)
+        return p.where(loses | p.ne(b, b), 0, part(t, a, b))
+
+    return _selection(name, kernel, first, second)
+
+
+FMAX, FMIN = _ignoring_nan("fmax", torch.fmax, p.GE), _ignoring_nan("fmin", torch.fmin, p.LE)
 for _op in (MAXIMUM, MINIMUM, FMAX, FMIN):
     lowering(getattr(aten, _op.name))(binary(_op))
 
@@ -80,10 +89,6 @@ CLAMP = _selection(
 )
 
 
-_BOUNDS_PASS_DERIVATIVES = torch.__version__ < "2.14"
-"""Later releases give `x` no derivative at a number, and half at a tensor's entry."""
-
-
 def clamp(x: Node, low: p.Operand | None = None, high: p.Operand | None = None) -> Node:
     """At a bound, the derivative goes to `x`."""
     bounds = [p.like(bound, x) for bound in (low, high) if bound is not None]
@@ -94,7 +99,7 @@ def clamp(x: Node, low: p.Operand | None = None, high: p.Operand | None = None) 
 def _clamp(x: Node, low: p.Operand | None, high: p.Operand | None = None) -> Node:
     bounds = [bound for bound in (low, high) if bound is not None]
     x = promote(x, *bounds)[0]
-    if _BOUNDS_PASS_DERIVATIVES or not x.inexact:
+    if _FIRST_WINS_TIES or not x.inexact:
         return clamp(x, low, high)
     nodes = [None if bound is None else p.like(bound, x) for bound in (low, high)]
     if not any(isinstance(bound, Node) and bound.op is not p.WEAK for bound in bounds):
