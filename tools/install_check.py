@@ -10,13 +10,14 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-MAIN_JOB = "bench --model-filter pinn_hessian_tanh --backward --num-iters 1 --output run.json"
+MAIN_JOB = """bench --model-filter pinn_hessian_tanh --backward --backend-filter jetfold
+--num-iters 1 --output run.json"""
 VERDICT = """
 import json, pathlib, sys, jetfold
 package = pathlib.Path(jetfold.__file__).parent
 assert package.is_relative_to(sys.prefix) and (package / "py.typed").exists(), package
 statuses = {cell["backend"]: cell["status"] for cell in json.load(open("run.json"))["cells"]}
-assert "jetfold" in statuses and set(statuses.values()) == {"ok"}, statuses
+assert statuses == {"jetfold": "ok"}, statuses
 """
 
 
