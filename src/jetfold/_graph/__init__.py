@@ -14,7 +14,15 @@ from jetfold._graph.node import (
     source,
 )
 from jetfold._graph.primitive import ALL, Nodes, Primitive, Tangents
-from jetfold._graph.walk import ancestors, between, consumers, rebuild, rewrite, substitute
+from jetfold._graph.walk import (
+    ancestors,
+    between,
+    carry_over,
+    consumers,
+    rebuild,
+    rewrite,
+    substitute,
+)
 
 __all__ = [
     "ALL",
@@ -33,6 +41,7 @@ __all__ = [
     "Type",
     "ancestors",
     "between",
+    "carry_over",
     "consumers",
     "is_tagged",
     "leaf",

@@ -77,6 +77,11 @@ def rewrite(
     return [done[node] for node in outputs]
 
 
+def carry_over(outputs: Sequence[Node], done: dict[Node, Any]) -> list[Node]:
+    """`substitute` for a pass that replaces as it goes: `done` also keeps what is rebuilt."""
+    return rewrite(outputs, lambda *_: None, done)
+
+
 def substitute(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     """The outputs, computed from the replacements."""
     done: dict[Node, Any] = dict(replacements)

@@ -9,7 +9,7 @@ from collections import Counter
 from typing import Any
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, ancestors, is_tagged, rewrite
+from jetfold._graph import Node, Nodes, ancestors, carry_over, is_tagged
 from jetfold._runtime.memory import owner
 
 
@@ -39,7 +39,7 @@ def stack_products(outputs: Nodes) -> list[Node]:
     for (_, points, weight, first), group in sorted(groups.items(), key=lambda item: item[0][0]):
         if len(group) < 2:
             continue
-        weight, *operands = rewrite([weight, *(x.args[0] for x in group)], lambda *_: None, done)
+        weight, *operands = carry_over([weight, *(x.args[0] for x in group)], done)
         lanes = [math.prod(x.shape[1:-1]) for x in operands]
         pieces = [
             p.reshape(x, (points, n, x.shape[-1])) for x, n in zip(operands, lanes, strict=True)
@@ -47,4 +47,4 @@ def stack_products(outputs: Nodes) -> list[Node]:
         stack = p.contract(p.concat(pieces, 1), "plk", weight, "kn" if first else "nk", "pln")
         for i, node in enumerate(group):
             done[node] = p.reshape(p.narrow(stack, 1, sum(lanes[:i]), lanes[i]), node.shape)
-    return rewrite(outputs, lambda *_: None, done)
+    return carry_over(outputs, done)

@@ -20,9 +20,9 @@ from jetfold._graph import (
     Primitive,
     Type,
     ancestors,
+    carry_over,
     consumers,
     leaf,
-    rewrite,
 )
 
 
@@ -79,9 +79,9 @@ def cut(outputs: Nodes, make_loop: Callable[[Body], Any]) -> list[Node]:
     for (_, size), leaving in sorted(loops.items()):
         body, operands = _body(leaving, size, extent, exits)
         tiles = Tiles(make_loop(body), [node.type for node in leaving])
-        loop = LOOP(*rewrite(operands, lambda *_: None, done), body=tiles)
+        loop = LOOP(*carry_over(operands, done), body=tiles)
         done.update(zip(leaving, loop.unpack(), strict=True))
-    return rewrite(outputs, lambda *_: None, done)
+    return carry_over(outputs, done)
 
 
 def _extends_sum(
@@ -111,7 +111,7 @@ def _body(leaving: Nodes, size: int, extent: Any, exits: Any) -> tuple[Body, lis
         stack += fresh
     outside = sorted(set(outside), key=lambda node: node.serial)
     local: dict[Node, Any] = {node: leaf(node.type) for node in outside}
-    graph = Graph(list(local.values()), rewrite(results, lambda *_: None, local))
+    graph = Graph(list(local.values()), carry_over(results, local))
     axes = tuple(_tagged_axis(node) if node.tagged else None for node in outside)
     leaves = tuple(_tagged_axis(node) if node.tagged else None for node in results)
     return Body(graph, size, axes, leaves), [x.args[0] if x.op is p.SPLIT else x for x in outside]
