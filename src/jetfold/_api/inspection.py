@@ -62,7 +62,7 @@ def make_fx(f: Function, tracing_mode: str = "real") -> Function:
         # A module cannot run again as written, so it takes the best plan that needs no check.
         best = next(candidate for candidate in plan(staged).candidates if not candidate.checked)
         graph = Graph(staged.inputs, drop_markers(best.outputs))
-        code = Code(graph, strides_of(job.tensors), eager=False, owned=len(graph.outputs))
+        code = Code(graph, strides_of(job.tensors), target="aten", owned=len(graph.outputs))
         positions = {id(tensor): i for i, tensor in enumerate(job.tensors)}
 
         def program(*given: Any) -> Any:

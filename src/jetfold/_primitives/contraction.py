@@ -32,7 +32,7 @@ Labels = Sequence[Hashable]
 _Labelled = tuple[Node, list[Hashable]]
 
 
-def _sizes(a: Node, b: Node, left: Labels, right: Labels) -> dict[Hashable, int]:
+def label_sizes(a: Node, b: Node, left: Labels, right: Labels) -> dict[Hashable, int]:
     sizes: dict[Hashable, int] = {}
     for label, size in (*zip(left, a.shape, strict=True), *zip(right, b.shape, strict=True)):
         if sizes.get(label, 1) == 1:
@@ -84,7 +84,7 @@ def _through_seed(a: Node, left: Labels, b: Node, right: Labels, out: Labels) ->
 
 def contract(a: Node, left: Labels, b: Node, right: Labels, out: Labels) -> Node:
     """`einsum` of two nodes of one dtype. Labels do not repeat within a node; size 1 broadcasts."""
-    sizes, out = _sizes(a, b, left, right), list(out)
+    sizes, out = label_sizes(a, b, left, right), list(out)
     shape = tuple(sizes[label] for label in out)
     if 0 in sizes.values():
         return zeros(a.type.with_shape(shape))
@@ -126,7 +126,7 @@ def contract(a: Node, left: Labels, b: Node, right: Labels, out: Labels) -> Node
 def _infer(a: Node, b: Node, labels: tuple[Shape, Shape, Shape]) -> Type:
     if a.dtype != b.dtype:
         raise TypeError(f"cannot contract {a} with {b}: the dtypes differ")
-    sizes = _sizes(a, b, labels[0], labels[1])
+    sizes = label_sizes(a, b, labels[0], labels[1])
     return a.type.with_shape(tuple(sizes[label] for label in labels[2]))
 
 
@@ -148,7 +148,7 @@ def _batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Node:
 
 def contraction_flops(node: Node) -> int:
     left, right, _ = node.params["labels"]
-    return 2 * math.prod(_sizes(node.args[0], node.args[1], left, right).values())
+    return 2 * math.prod(label_sizes(node.args[0], node.args[1], left, right).values())
 
 
 CONTRACT = Primitive(

@@ -16,7 +16,7 @@ from jetfold._products import kernels
 from jetfold._products.planner import Fold, Operand, plan
 from jetfold._runtime import layout, memory
 from jetfold._runtime.layout import Strides
-from jetfold._runtime.peephole import AFFINE, fuse_pairs
+from jetfold._runtime.peephole import AFFINE, Target, fuse_pairs
 from jetfold._runtime.remat import within_budget
 
 _SMALL = 4096
@@ -36,9 +36,8 @@ class Copy(NamedTuple):
 class Code:
     """`function(n, *inputs)` gives the outputs. `n` stands for the tagged size `unit`.
 
-    `eager` code may write in place, keep constants and pick kernels for this machine. Without it,
-    the code is plain ATen, for tracing. Each of the first `owned` outputs is contiguous, and shares
-    memory with nothing else.
+    Only eager code writes in place and keeps constants. `mm`, if given, runs the larger products.
+    Each of the first `owned` outputs is contiguous, and shares memory with nothing else.
     """
 
     def __init__(
@@ -47,19 +46,19 @@ class Code:
         strides: Sequence[Strides | None],
         unit: int | None = None,
         *,
-        eager: bool = True,
+        target: Target = "eager",
         owned: int = 0,
         budget: int | None = None,
         mm: Callable[..., torch.Tensor] | None = None,
     ) -> None:
-        self.unit, self.eager = unit, eager
-        self.outputs = fuse_pairs(graph.outputs, elementwise=eager, compiled=mm is not None)
+        self.unit, self.eager = unit, target == "eager"
+        self.outputs = fuse_pairs(graph.outputs, target)
         self.order = memory.schedule(self.outputs)
         if budget is not None:
             self.order, self.outputs = within_budget(self.order, self.outputs, budget)
         self.copies: list[Copy] = []
         self._namespace: dict[str, Any] = {"torch": torch, "bmm": kernels.bmm}
-        self._namespace["mm"] = mm or (kernels.mm if eager else None)
+        self._namespace["mm"] = mm or (kernels.mm if self.eager else None)
         self._objects: dict[int, str] = {}
         self._names = {node: f"x{i}" for i, node in enumerate(graph.inputs)}
         self.strides = {

@@ -100,7 +100,7 @@ def compile_with_inductor(
     used = [i for i, node in enumerate(graph.inputs) if node in read]
     strides = [layout.packed(tuple(examples[i].shape), examples[i].stride()) for i in used]
     graph = Graph([graph.inputs[i] for i in used], stack_products(graph.outputs))
-    program = Code(graph, strides, unit, eager=False, owned=owned, mm=_mm).function
+    program = Code(graph, strides, unit, target="compiler", owned=owned, mm=_mm).function
 
     def arranged(args: Sequence[Any]) -> list[Tensor]:
         """Compiled code is for one layout of each input."""

@@ -2,12 +2,15 @@
 
 import math
 from collections import Counter
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Nodes, Primitive, ancestors, measure, rewrite
+
+Target = Literal["eager", "aten", "compiler"]
+"""What code is for: running as it is, tracing into plain ATen, or tracing and then fusing."""
 
 _LONG, _THIN = 64, 16
 """A fused loop beats `bmm` if one side is this long, and the others' product this small."""
@@ -30,8 +33,8 @@ AFFINE = Primitive(
 """A contraction plus a bias along its last axis."""
 
 
-def fuse_pairs(outputs: Nodes, elementwise: bool, compiled: bool) -> list[Node]:
-    """`elementwise` is false for plain ATen, and `compiled` true if a compiler will fuse that."""
+def fuse_pairs(outputs: Nodes, target: Target) -> list[Node]:
+    elementwise, compiled = target == "eager", target == "compiler"
     uses = Counter(arg for node in ancestors(outputs) for arg in node.args)
     uses.update(outputs)
 
@@ -83,19 +86,28 @@ def _is_bias(bias: Node, product: Node) -> bool:
 def _without_blas(node: Node, args: list[Node], compiled: bool) -> Node | None:
     """A batch of dot products, or of other thin ones, as an elementwise product and a sum."""
     left, right, out = node.params["labels"]
-    if node.dtype.itemsize < 4 or not any(label in left and label in right for label in out):
-        return None
-    if set(left) != set(right) and not (compiled and _is_thin(node)):
+    if any(label in left and label in right for label in out):
+        gains = set(left) == set(right) or (compiled and _is_thin(node))
+    else:
+        gains = compiled and _is_readout(node)
+    if node.dtype.itemsize < 4 or not gains:
         return None
     order = [*out, *(label for label in left if label not in out)]
     a, b = (p.arrange(x, labels, order) for x, labels in zip(args, (left, right), strict=True))
     return p.sum_(a * b, range(len(out), len(order)))
 
 
+def _is_readout(node: Node) -> bool:
+    """Whether each sample's features meet one shared vector, so that they need not be stored."""
+    operands = zip(node.args, node.params["labels"], strict=False)
+    (vector, own), (features, labels) = sorted(operands, key=lambda pair: pair[0].ndim)
+    return features.tagged and not vector.tagged and own == labels[-1:] and vector.size >= _LONG
+
+
 def _is_thin(node: Node) -> bool:
     """Whether a loop can run in vectors along one long last axis, and the other sides are short."""
     left, right, out = node.params["labels"]
-    sizes = dict(zip(left + right, node.args[0].shape + node.args[1].shape, strict=True))
+    sizes = p.label_sizes(node.args[0], node.args[1], left, right)
     sides = {x: measure(n) for x, n in sizes.items() if not (x in left and x in right and x in out)}
     longest = max(sides, key=sides.__getitem__)
     return (
