@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -281,6 +281,16 @@ def unmark_parameter(wrapper: torch.Tensor) -> bool:
 def version(tensor: torch.Tensor) -> int:
     """How often a tensor has been changed in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def materialised(tensors: Sequence[Any]) -> list[Any]:
+    """Tensors whose memory holds their values. `None` passes through.
+
+    The gradient of `sgn` is a zero without memory, and `z.conj().imag` only notes its minus sign.
+    """
+    return [
+        x.clone() if x is not None and (x._is_zerotensor() or x.is_neg()) else x for x in tensors
+    ]
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -144,8 +144,9 @@ class Executable:
         return Graph(self.graph.inputs, tiling.cut(self.graph.outputs, loop))
 
     def __call__(self, tensors: Sequence[Any], call: Call) -> list[Tensor]:
-        conditions, function = self._latest
+        conditions, function = self._latest  # choosing again would cost as much as a small program
         with _torch.bare_kernels():
+            tensors = _torch.materialised(tensors)
             if function is None or conditions != (call, config.memory_budget):
                 function = self._variant(tensors, call)
                 self._latest = (call, config.memory_budget), function
