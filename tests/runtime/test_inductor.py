@@ -87,6 +87,38 @@ def test_tanh_is_right_to_rounding_at_every_scale():
     assert torch.equal(found.signbit()[:-1], x.signbit()[:-1])
 
 
+def test_a_tensor_whose_memory_does_not_hold_its_values_is_read_rightly():
+    f, x = lambda x: (x * x.sin() * 3 + 1).cos() + x, randn(6).requires_grad_()
+    negated = torch.view_as_complex(randn(1, 2)).conj().imag
+    (zero,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert negated.is_neg() and zero._is_zerotensor()
+    for transformed in (jit(f), vmap(f)):
+        assert_close(transformed(negated), f(negated))
+        assert_close(transformed(zero), f(zero.clone()))
+        assert not torch.autograd.grad(transformed(x).sgn().sum(), x)[0].any()
+
+
+def test_every_tile_of_a_prime_batch_runs_compiled(budget, monkeypatch):
+    lengths = []
+    counting = lambda module, _: lambda *xs: (lengths.append(max(map(len, xs))), module(*xs))[1]
+    monkeypatch.setattr(_torch, "inductor_compile", counting)
+    f, x = vmap(lambda x: (x.sin() * x.cos()).sum()), randn(101, 3)
+    budget(1000)
+    assert_close(jit(f)(x), (x.sin() * x.cos()).sum(1))
+    assert len(set(lengths)) == 1 and len(lengths) > 2 and 101 < sum(lengths) < 101 + lengths[0]
+
+
+@pytest.mark.parametrize(("features", "calls"), [(100, 0), (10, 1)])
+def test_a_wide_readout_is_left_to_the_fuser(features, calls, monkeypatch):
+    monkeypatch.setattr(_torch, "inductor_compile", lambda module, inputs: module)
+    weight, x = randn(features), randn(40, 3, features)
+    f = jit(vmap(lambda x: x.sin() @ weight))
+    assert_close(f(x), x.sin() @ weight)
+    with Kernels() as kernels:
+        f(x)
+    assert kernels.calls["mm"] == calls
+
+
 def test_it_says_on_a_terminal_that_it_is_compiling(monkeypatch, capsys):
     monkeypatch.setattr(_torch, "inductor_compile", lambda module, inputs: module)
     jit(lambda x: x.cos() * 7)(randn(2))

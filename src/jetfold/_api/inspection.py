@@ -176,7 +176,7 @@ def _listing(program: Program, job: Job, call: Call) -> tuple[list[str], list[Co
     for node in (node for node in codes[0].order if node.op is LOOP):
         loop: Loop = node.params["body"].run
         code = Code(loop.body.graph, [codes[0].strides[arg] for arg in node.args], loop.body.extent)
-        lengths = tiles(measure(loop.body.extent), loop.longest, equal=False)
+        lengths = [len(points) for points in tiles(measure(loop.body.extent), loop.longest)]
         lines += [
             f"# Each of a loop's {len(lengths)} tiles, with n up to {lengths[0]}:",
             code.source,

@@ -75,11 +75,13 @@ class Loop:
         count = next(
             x.shape[axis] for x, axis in zip(args, self.body.axes, strict=True) if axis is not None
         )
-        lengths = tile_sizes.tiles(count, self.longest, equal=self.compiler is not None)
+        compiling, summing = self.compiler is not None, None in self.body.exits
+        tiles = tile_sizes.tiles(count, self.longest, equal=compiling, overlapping=not summing)
+        usual = len(tiles[0])
 
         def kernel(length: int, *tile: Tensor) -> Any:
             graph, extent = self.body.graph, self.body.extent
-            if self.compiler is not None and length == lengths[0] and length not in self.compiled:
+            if self.compiler is not None and length == usual and length not in self.compiled:
                 self.compiled[length] = self.compiler(graph, tile, extent, length, 0)
             if (compiled := self.compiled.get(length)) is not None:
                 return compiled(*tile)
@@ -87,8 +89,9 @@ class Loop:
                 self.code = Code(graph, strides_of(tile), extent)
             return self.code.function(length, *tile)
 
-        with kernels.reusing(self._shared(operands) if len(lengths) >= _TILES_TO_PACK else ()):
-            return tiling.run_loop(self.body, operands, lengths, kernel)
+        packing = len(tiles) >= _TILES_TO_PACK and self.compiled.get(usual) is None
+        with kernels.reusing(self._shared(operands) if packing else ()):
+            return tiling.run_loop(self.body, operands, tiles, kernel)
 
     def _shared(self, operands: Sequence[Tensor]) -> list[Tensor]:
         """The operands whose memory every tile reads alike."""

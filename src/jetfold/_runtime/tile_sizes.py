@@ -59,12 +59,15 @@ def longest(footprint: Footprint, device: torch.device, budget: int) -> int:
     return max(int(min(max(cached, amortised), fitting)), 1)
 
 
-def tiles(count: int, longest: int, equal: bool) -> list[int]:
-    """Lengths that add up to `count`. With `equal`, all but a short last one are the same."""
+def tiles(count: int, longest: int, equal: bool = False, overlapping: bool = False) -> list[range]:
+    """Runs of points that cover `count`.
+
+    With `equal`, all are as long as the first, or else all but a short last one. Only with
+    `overlapping` may the last one instead repeat some points.
+    """
     number = -(-count // longest)
-    if not equal:
-        length = -(-count // number)
-    else:
+    if equal:
         number = next((k for k in range(number, number * 3 // 2 + 1) if count % k == 0), number)
-        length = count // number
-    return [length] * (count // length) + [count % length] * (count % length > 0)
+    length = count // number if equal and not overlapping else -(-count // number)
+    last = count - length if equal and overlapping else count
+    return [range(min(i, last), min(i + length, count)) for i in range(0, count, length)]

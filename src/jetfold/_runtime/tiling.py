@@ -134,12 +134,13 @@ LOOP = Primitive(
 
 
 def run_loop(
-    body: Body, args: Sequence[Tensor], lengths: Sequence[int], kernel: Any
+    body: Body, args: Sequence[Tensor], tiles: Sequence[range], kernel: Any
 ) -> list[Tensor]:
     """`kernel(length, *tile_args)` gives one tile's results."""
-    count, start = sum(lengths), 0
+    count = tiles[-1].stop
     totals: list[Any] = [None] * len(body.exits)
-    for length in lengths:
+    for points in tiles:
+        start, length = points.start, len(points)
         tile = [
             x if axis is None else x.narrow(axis, start, length)
             for x, axis in zip(args, body.axes, strict=True)
@@ -158,5 +159,4 @@ def run_loop(
                     else result.dtype
                 )
                 totals[i] = result.to(wide, memory_format=torch.contiguous_format, copy=True)
-        start += length
     return [total.to(node.dtype) for total, node in zip(totals, body.graph.outputs, strict=True)]
