@@ -54,9 +54,9 @@ def _tanh(x: Tensor) -> Any:
         return NotImplemented
     size, z = x.abs(), x * x
     e, small = torch.exp(size * -2), size < 0.7
-    above = torch.where(small, size * ((z + 105) * z + 945), 1 - e)
+    above = torch.where(small, x * ((z + 105) * z + 945), torch.where(x < 0, e - 1, 1 - e))
     below = torch.where(small, (z * 15 + 420) * z + 945, 1 + e)
-    return torch.copysign(above / below, x)
+    return above / below
 
 
 def _gains_little(nodes: Nodes) -> bool:
