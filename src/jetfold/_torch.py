@@ -548,6 +548,35 @@ def has_cpp_compiler() -> bool:
     return True
 
 
+def cpp_library(source: str, flags: list[str]) -> Any:
+    """C++ built with OpenMP and kept in Inductor's disk cache, or `None` if it does not build."""
+    from torch._inductor import codecache, exc
+
+    try:
+        return codecache.CppCodeCache.load_async(source, extra_flags=flags)()
+    except (exc.CppCompileError, OSError):
+        return None
+
+
+def inductor_calls(op: OpOverload, function: Callable[..., Any], shape: Callable[..., Any]) -> None:
+    """Have compiled code run `function(*tensors, out=buffer)` for `op`, without the dispatcher.
+
+    The tensors come with any strides. The buffer is contiguous, and `shape(*shapes)` its size.
+    """
+    from torch._inductor import ir, lowering, select_algorithm
+
+    algorithms: Any = select_algorithm
+    choice = algorithms.ExternKernelChoice(function, name=op.name().replace("::", "_"))
+
+    def lower(*args: Any) -> Any:
+        given = [algorithms.realize_inputs(x) for x in args if x is not None]
+        size = shape(*(x.get_size() for x in given))
+        result = ir.FixedLayout(given[0].get_device(), given[0].get_dtype(), size)
+        return choice.bind(given, result).output_node()
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+
+
 def inductor_compile(module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
     """Unlike `torch._inductor.compile`, this uses the disk cache across processes."""
     from torch._inductor import standalone_compile

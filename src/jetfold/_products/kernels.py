@@ -61,6 +61,13 @@ def _onednn_is_exact() -> bool:
     return bool(settings.enabled) and settings.matmul.fp32_precision in ("none", "ieee")
 
 
+def avoids_blas(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether other kernels beat the BLAS, and PyTorch's settings leave the choice to us."""
+    return (
+        dtype == torch.float32 and device.type == "cpu" and _blas_is_slow() and _onednn_is_exact()
+    )
+
+
 def prefers_onednn(m: int, k: int, n: int, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether `mm` may run an (m, k) @ (k, n) product on oneDNN, which allocates its own result."""
     return (
@@ -68,10 +75,7 @@ def prefers_onednn(m: int, k: int, n: int, dtype: torch.dtype, device: torch.dev
         and m > 1
         and n > 1
         and k >= _MIN_INNER
-        and dtype == torch.float32
-        and device.type == "cpu"
-        and _blas_is_slow()
-        and _onednn_is_exact()
+        and avoids_blas(dtype, device)
     )
 
 

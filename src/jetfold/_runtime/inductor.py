@@ -14,7 +14,7 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._graph import LEAF, Graph, Nodes, ancestors
-from jetfold._products import kernels
+from jetfold._products import gemm
 from jetfold._runtime import layout, memory
 from jetfold._runtime.codegen import Code
 from jetfold._runtime.limits import budget_on, device_of
@@ -29,19 +29,25 @@ _warned: set[str] = set()
 
 @functools.cache
 def _library() -> Any:
-    """Our product kernel as an operator, which Inductor calls with its operands as they are."""
+    """Our product kernel as an operator."""
+
+    def shape(a: Any, b: Any, *_: Any) -> list[Any]:
+        return [a[0], b[1]]
+
+    def empty(a: Tensor, b: Tensor, *_: Any) -> Tensor:
+        return a.new_empty(shape(a.shape, b.shape))
+
     library = torch.library.Library("jetfold", "DEF")
-    library.define(
-        "mm(Tensor a, Tensor b, Tensor? bias) -> Tensor", tags=[torch.Tag.needs_exact_strides]
-    )
-    library.impl("mm", lambda a, b, bias: kernels.mm(a, b, bias), "CPU")
-    library.impl("mm", lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]), "Meta")
+    library.define("gemm(Tensor a, Tensor b, Tensor? bias) -> Tensor")
+    library.impl("gemm", lambda *args: gemm.mm(*args, out=empty(*args)), "CPU")
+    library.impl("gemm", empty, "Meta")
+    _torch.inductor_calls(torch.ops.jetfold.gemm.default, gemm.mm, shape)
     return library
 
 
 def _mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
-    if kernels.prefers_onednn(a.shape[0], a.shape[1], b.shape[1], a.dtype, a.device):
-        return torch.ops.jetfold.mm.default(a, b, bias)
+    if gemm.suits(a, b):
+        return torch.ops.jetfold.gemm.default(a, b, bias)
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
 
 

@@ -1,0 +1,60 @@
+"""The float32 product of compiled programs, where PyTorch's BLAS is slow. `gemm.cpp` is its code.
+
+oneDNN's inner loop is as good. But it copies transposed operands whole, rearranges a weight
+several times, allocates its result and waits for its slowest thread: a tenth to a half more time.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from importlib import resources
+
+import torch
+from torch import Tensor
+
+from jetfold import _torch
+from jetfold._products import kernels
+
+_JOB = (48, 64)
+"""The rows and columns of the least work that a thread takes. No thread shares a sum."""
+
+
+@functools.cache
+def _function() -> Callable[..., None] | None:
+    source = resources.files(__package__).joinpath("gemm.cpp").read_text("utf-8")
+    library = _torch.cpp_library(source, ["-mavx512f"])
+    if library is None:
+        return None
+    pointer, size = ctypes.c_void_p, ctypes.c_int64
+    signature = ctypes.CFUNCTYPE(None, *[pointer, size, size] * 2, pointer, pointer, *[size] * 4)
+    return signature(("gemm", library))
+
+
+def suits(a: Tensor, b: Tensor) -> bool:
+    """Whether `mm` can run `a @ b`, and gains by it. The first that does builds the kernel."""
+    (m, k), n = a.shape, b.shape[1]
+    return (
+        kernels.avoids_blas(a.dtype, a.device)
+        and min(m, k, n) > 1
+        and -(-m // _JOB[0]) * -(-n // _JOB[1]) >= torch.get_num_threads()
+        and _function() is not None
+    )
+
+
+def mm(a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor) -> Tensor:
+    """`a @ b + bias` for operands that suit, in a contiguous `out`. A bias is one row."""
+    function = _function()
+    assert function is not None
+    bias = None if bias is None else bias.contiguous()
+    function(
+        a.data_ptr(),
+        *a.stride(),
+        b.data_ptr(),
+        *b.stride(),
+        None if bias is None else bias.data_ptr(),
+        out.data_ptr(),
+        *a.shape,
+        b.shape[1],
+        torch.get_num_threads(),
+    )
+    return out

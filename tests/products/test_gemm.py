@@ -1,0 +1,88 @@
+"""The product of compiled programs, on any processor that can run it."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from products.layouts import scrambled
+from programs import mlp
+from torch.testing import assert_close
+
+from jetfold import _torch, jit, laplacian, vmap
+from jetfold._products import gemm, kernels
+
+
+@pytest.fixture(autouse=True)
+def products(monkeypatch):
+    """The sizes of each product that reaches the kernel."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("the processor has no AVX-512")
+    sizes, function, threads = [], gemm._function(), torch.get_num_threads()
+    counted = lambda *args: (sizes.append(args[8:11]), function(*args))
+    monkeypatch.setattr(kernels, "_blas_is_slow", lambda: True)
+    monkeypatch.setattr(gemm, "_function", lambda: counted)
+    torch.set_num_threads(2)
+    yield sizes
+    torch.set_num_threads(threads)
+
+
+def product(a, b, bias=None):
+    """In the middle of a longer buffer, whose ends must stay as they are."""
+    buffer = torch.full((len(a) * b.shape[1] + 200,), 7.0)
+    out = gemm.mm(a, b, bias, out=buffer[100:-100].view(len(a), -1).fill_(torch.nan))
+    assert buffer[:100].eq(7).all() and buffer[-100:].eq(7).all()
+    return out
+
+
+def test_every_edge_and_layout_is_exact_on_integers():
+    rng = random.Random(0)
+    for _ in range(300):
+        m, n = (rng.choice([rng.randint(1, 70), rng.randint(90, 330)]) for _ in range(2))
+        k = rng.choice([rng.randint(1, 40), rng.randint(1, 400), 1024, 1025, 2100])
+        a, b, bias = (scrambled(rng, shape, torch.float32) for shape in ((m, k), (k, n), (n,)))
+        for x in (a, b, bias):
+            x.as_strided([x.untyped_storage().nbytes() // 4], [1], 0).mul_(3).round_()
+        expected = a.double() @ b.double()
+        assert torch.equal(product(a, b).double(), expected)
+        assert torch.equal(product(a, b, bias).double(), expected + bias)
+
+
+def test_a_nan_stays_in_its_row_or_column():
+    a, b = torch.ones(53, 21), torch.ones(70, 21).t()
+    a[-1, -1], a[5, 0], b[3, -1] = torch.nan, torch.inf, torch.nan
+    assert_close(product(a, b), a @ b, equal_nan=True)
+
+
+def test_the_result_depends_on_neither_the_threads_nor_other_callers():
+    pairs = [(torch.randn(1300, 250).t(), torch.randn(1300, 300)) for _ in range(4)]
+    expected = [product(*pair) for pair in pairs]
+    for threads in (1, 3, 16):
+        torch.set_num_threads(threads)
+        with ThreadPoolExecutor(4) as pool:
+            assert all(map(torch.equal, pool.map(lambda pair: product(*pair), pairs), expected))
+
+
+def test_it_leaves_some_products_to_pytorch():
+    a = torch.ones(200, 200)
+    assert gemm.suits(a, a)
+    assert not gemm.suits(a.double(), a.double())
+    assert not gemm.suits(a, a[:, :1])
+    assert not gemm.suits(a[:20], a[:, :20])  # only the sum is long
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        assert not gemm.suits(a, a)
+
+
+def test_code_that_does_not_build_gives_no_library():
+    assert _torch.cpp_library("#error on purpose", []) is None
+
+
+def test_a_compiled_training_step_runs_on_it(products):
+    net, x = mlp([3, 70, 100, 1]).float(), torch.randn(150, 3)
+    loss = lambda x: vmap(laplacian(net))(x).square().mean()
+    weights = [layer.weight for layer in net[::2]]
+    found = torch.autograd.grad(jit(loss)(x), weights)
+    assert sum(m * k * n for m, k, n in products if {70, 100} <= {m, k, n}) == 3 * 5 * 150 * 7000
+    net.double()
+    expected = torch.autograd.grad(loss(x.double()), weights)
+    assert_close([g.double() for g in found], expected, rtol=1e-4, atol=1e-6)
