@@ -15,3 +15,11 @@ def budget():
     previous = jetfold.config.memory_budget
     yield lambda size: setattr(jetfold.config, "memory_budget", size)
     jetfold.config.memory_budget = previous
+
+
+@pytest.fixture
+def threads():
+    """Set PyTorch's number of threads for one test."""
+    previous = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(previous)

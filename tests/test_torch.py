@@ -17,7 +17,7 @@ import jetfold
 from jetfold import _torch
 
 aten = torch.ops.aten
-SOURCE = Path(_torch.__file__)
+SOURCE = Path(_torch.eager.__file__)
 
 
 class Spy(_torch.DispatchMode):
@@ -278,6 +278,17 @@ def test_inductor_compiles_a_graph_on_its_own():
     assert_close(compiled(x)[0], x @ x)
 
 
+def test_threads_start_once_for_many_sums_beside_a_short_axis(threads):
+    from torch._inductor.utils import run_and_get_code
+
+    threads(2)
+    x = torch.randn(500, 20, 6)
+    module = _torch.to_fx(lambda t: (t.sin().sum(1),), (x,))
+    compiled, (code,) = run_and_get_code(_torch.inductor_compile, module, [x])
+    assert_close(compiled(x)[0], x.sin().sum(1))
+    assert re.search(r"#pragma omp for\s+for\(int64_t x0=", code)
+
+
 @pytest.mark.parametrize("name", sorted(set(re.findall(r"\b_C\.(_\w+)", SOURCE.read_text()))))
 def test_a_missing_hook_gives_one_clear_error(name, monkeypatch):
     monkeypatch.delattr(torch._C, name)
@@ -287,7 +298,7 @@ def test_a_missing_hook_gives_one_clear_error(name, monkeypatch):
 
 def test_no_other_module_reaches_into_pytorch():
     private = re.compile(r"(?<![\"\w])torch(\.(?!ops\b)\w+)*\._[a-zA-Z]|from torch\S* import _")
-    others = [path for path in SOURCE.parent.rglob("*.py") if path != SOURCE]
+    others = [path for path in SOURCE.parents[1].rglob("*.py") if path.parent != SOURCE.parent]
     assert [path.name for path in others if private.search(path.read_text("utf-8"))] == []
 
 

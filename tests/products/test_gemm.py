@@ -14,17 +14,16 @@ from jetfold._products import gemm, kernels
 
 
 @pytest.fixture(autouse=True)
-def products(monkeypatch):
+def products(monkeypatch, threads):
     """The sizes of each product that reaches the kernel."""
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("the processor has no AVX-512")
-    sizes, function, threads = [], gemm._function(), torch.get_num_threads()
+    sizes, function = [], gemm._function()
     counted = lambda *args: (sizes.append(args[8:11]), function(*args))
     monkeypatch.setattr(kernels, "_blas_is_slow", lambda: True)
     monkeypatch.setattr(gemm, "_function", lambda: counted)
-    torch.set_num_threads(2)
-    yield sizes
-    torch.set_num_threads(threads)
+    threads(2)
+    return sizes
 
 
 def product(a, b, bias=None):
@@ -54,11 +53,11 @@ def test_a_nan_stays_in_its_row_or_column():
     assert_close(product(a, b), a @ b, equal_nan=True)
 
 
-def test_the_result_depends_on_neither_the_threads_nor_other_callers():
+def test_the_result_depends_on_neither_the_threads_nor_other_callers(threads):
     pairs = [(torch.randn(1300, 250).t(), torch.randn(1300, 300)) for _ in range(4)]
     expected = [product(*pair) for pair in pairs]
-    for threads in (1, 3, 16):
-        torch.set_num_threads(threads)
+    for count in (1, 3, 16):
+        threads(count)
         with ThreadPoolExecutor(4) as pool:
             assert all(map(torch.equal, pool.map(lambda pair: product(*pair), pairs), expected))
 

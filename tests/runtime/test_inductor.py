@@ -1,5 +1,6 @@
 """Programs that really go through Inductor. Each costs seconds, so there are few."""
 
+import os
 import random
 import sys
 import warnings
@@ -117,6 +118,17 @@ def test_a_wide_readout_is_left_to_the_fuser(features, calls, monkeypatch):
     with Kernels() as kernels:
         f(x)
     assert kernels.calls["mm"] == calls
+
+
+def test_the_number_of_threads_may_change(threads, monkeypatch):
+    counts, compile = [], _torch.inductor_compile
+    counting = lambda *args: (counts.append(torch.get_num_threads()), compile(*args))[1]
+    monkeypatch.setattr(_torch, "inductor_compile", counting)
+    f, x, cores = jit(lambda x: x.sin().sum()), randn(1_000_000), os.cpu_count()
+    for count in (cores, cores + 6, cores):
+        threads(count)
+        assert_close(f(x), x.sin().sum())
+    assert counts == [cores, cores + 6]
 
 
 def test_it_says_on_a_terminal_that_it_is_compiling(monkeypatch, capsys):

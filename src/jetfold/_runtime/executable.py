@@ -148,18 +148,21 @@ class Executable:
 
     def __call__(self, tensors: Sequence[Any], call: Call) -> list[Tensor]:
         conditions, function = self._latest  # choosing again would cost as much as a small program
+        threads = torch.get_num_threads() if self.compiler else None
         with _torch.bare_kernels():
             tensors = _torch.materialised(tensors)
-            if function is None or conditions != (call, config.memory_budget):
-                function = self._variant(tensors, call)
-                self._latest = (call, config.memory_budget), function
+            if function is None or conditions != (call, config.memory_budget, threads):
+                function = self._variant(tensors, call, threads)
+                self._latest = (call, config.memory_budget, threads), function
             return function(call.size, *tensors)
 
-    def _variant(self, tensors: Sequence[Any], call: Call) -> Callable[..., list[Tensor]]:
+    def _variant(
+        self, tensors: Sequence[Any], call: Call, threads: int | None
+    ) -> Callable[..., list[Tensor]]:
         if (call.size or 0) > self._largest_call:
             self._refuse_the_impossible(call)
         tiled = self.is_tiled(call)
-        key = (tiled, self.budget, call.chunk)
+        key = (tiled, self.budget, call.chunk, threads)
         function = self._variants.get(key)
         if function is None:
             if len(self._variants) > 4:

@@ -1,4 +1,4 @@
-"""All access to PyTorch's private interfaces. `tests/test_torch.py` checks each assumption."""
+"""The dispatcher, autograd's hooks, and the insides of tensors and modules."""
 
 import contextlib
 import functools
@@ -521,72 +521,6 @@ def stored_values(matrix: torch.Tensor) -> torch.Tensor:
     """A sparse tensor's values as stored, in a plain tensor on the same memory."""
     values = matrix._values() if matrix.is_sparse else torch.Tensor.values(matrix)
     return values.data
-
-
-def to_fx(
-    function: Callable[..., Any], args: Any, fake: bool = True, replaced: Any = None
-) -> torch.fx.GraphModule:
-    """The ATen operations that a function runs, or their definitions in the table `replaced`.
-
-    With `fake`, no kernel runs.
-    """
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    module: torch.fx.GraphModule = make_fx(
-        function, replaced, tracing_mode="fake" if fake else "real", _allow_non_fake_inputs=True
-    )(*args)
-    return module
-
-
-def has_cpp_compiler() -> bool:
-    from torch._inductor import cpp_builder, exc
-
-    try:
-        cpp_builder.get_cpp_compiler()
-    except (exc.InvalidCxxCompiler, OSError, RuntimeError):
-        return False
-    return True
-
-
-def cpp_library(source: str, flags: list[str]) -> Any:
-    """C++ built with OpenMP and kept in Inductor's disk cache, or `None` if it does not build."""
-    from torch._inductor import codecache, exc
-
-    try:
-        return codecache.CppCodeCache.load_async(source, extra_flags=flags)()
-    except (exc.CppCompileError, OSError):
-        return None
-
-
-def inductor_calls(op: OpOverload, function: Callable[..., Any], shape: Callable[..., Any]) -> None:
-    """Have compiled code run `function(*tensors, out=buffer)` for `op`, without the dispatcher.
-
-    The tensors come with any strides. The buffer is contiguous, and `shape(*shapes)` its size.
-    """
-    from torch._inductor import ir, lowering, select_algorithm
-
-    algorithms: Any = select_algorithm
-    choice = algorithms.ExternKernelChoice(function, name=op.name().replace("::", "_"))
-
-    def lower(*args: Any) -> Any:
-        given = [algorithms.realize_inputs(x) for x in args if x is not None]
-        size = shape(*(x.get_size() for x in given))
-        result = ir.FixedLayout(given[0].get_device(), given[0].get_dtype(), size)
-        return choice.bind(given, result).output_node()
-
-    lowering.register_lowering(op, type_promotion_kind=None)(lower)
-
-
-def inductor_compile(module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
-    """Unlike `torch._inductor.compile`, this uses the disk cache across processes."""
-    from torch._inductor import standalone_compile
-
-    # The layouts and kernels are chosen already, and the callers check strides.
-    settings = {"size_asserts": False, "pattern_matcher": False, "layout_optimization": False}
-    compiled: Callable[..., Any] = standalone_compile(
-        module, inputs, dynamic_shapes="from_example_inputs", options={"config_patches": settings}
-    )
-    return compiled
 
 
 def module_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
