@@ -67,7 +67,7 @@ def tiles(count: int, longest: int, equal: bool = False, overlapping: bool = Fal
     """
     number = -(-count // longest)
     if equal:
-        number = next((k for k in range(number, number * 3 // 2 + 1) if count % k == 0), number)
+        number = next((k for k in range(number, 2 * number) if count % k == 0), number)
     length = count // number if equal and not overlapping else -(-count // number)
     last = count - length if equal and overlapping else count
     return [range(min(i, last), min(i + length, count)) for i in range(0, count, length)]
