@@ -140,9 +140,9 @@ class Kernels(TorchDispatchMode):
         return result
 
 
-def vectors_per_point(operator, inputs, outputs, activation=nn.Tanh, wrap=jetfold.vmap):
+def vectors_per_point(operator, inputs, outputs, activation=nn.Tanh, wrap=jetfold.vmap, points=7):
     """How many vectors a pointwise operator sends through a network's one square layer."""
-    net, x = mlp([inputs, 96, 96, outputs], activation), torch.randn(7, inputs, dtype=torch.float64)
+    net, x = mlp([inputs, 96, 96, outputs], activation), torch.randn(points, inputs).double()
     with torch.no_grad(), Kernels(96) as kernels:
         wrap(operator(net))(x)
     return kernels.rows / len(x)

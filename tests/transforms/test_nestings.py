@@ -9,6 +9,7 @@ from programs import KINKED, SINGULAR, SMOOTH, every_plan, gradients, random_pro
 from torch.testing import assert_close
 
 import jetfold
+from jetfold._transforms import symmetry
 
 
 def by_vmap_of_jvp(f):
@@ -128,3 +129,22 @@ def test_plans_of_several_arguments_and_outputs(seed):
     assert "adjoint" in results
     for actual in results.values():
         assert_close(actual, results["as written"])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_nested_passes_commute_only_where_the_nesting_does(seed, monkeypatch):
+    monkeypatch.setattr(symmetry, "_DEEP", 1)
+    rng = random.Random(seed)
+    n = rng.choice([2, 3, 4])
+    partly_frozen = lambda x: x.sin() * x.flip(0).detach()
+    f, weights = random_program(rng, n, 2, [*SMOOTH, *KINKED, partly_frozen], length=3)
+    inner, x = random_use(rng, n), randn(n)
+    weighted = rng.choice([lambda x: 1, lambda x: x[0].cos()])
+    outer = rng.choice([jetfold.laplacian, jetfold.hessian_diagonal, jetfold.jacfwd])
+    results, _ = every_plan(outer(lambda x: inner(jetfold.hessian(f)(x)) * weighted(x)), x)
+    expected = results.pop("as written")
+    slopes = gradients(expected, weights)
+    assert results
+    for found in results.values():
+        assert_close(found, expected)
+        assert_close(gradients(found, weights), slopes)

@@ -146,9 +146,10 @@ def test_every_plan_keeps_the_used_entries_of_a_third_derivative(use, levels):
         assert_close(result, use(third(x)))
 
 
-def test_biharmonic_operator_nests_the_forward_laplacian():
+@pytest.mark.parametrize("n", [2, 3, 5])
+def test_biharmonic_operator_sends_each_mixed_derivative_once(n):
     biharmonic = lambda f: jetfold.laplacian(jetfold.laplacian(scalar(f)))
-    assert vectors_per_point(biharmonic, 5, 1) <= 43  # as written, it is 134
+    assert vectors_per_point(biharmonic, n, 1, points=300) == 3 + 2 * n + n * (n + 1) // 2
 
 
 class Skewed(torch.autograd.Function):
@@ -179,6 +180,14 @@ def test_symmetry_is_not_used_across_a_custom_rule(skew):
     results, _ = every_plan(second, randn(2))
     assert list(results) == ["as written"]
     assert_close(second(randn(2)), torch.tensor([[0.0, 1.0], [3.0, 0.0]]).double())
+
+
+@pytest.mark.parametrize("skew", [Skewed.apply, hooked])
+def test_levels_do_not_commute_across_a_custom_rule(skew):
+    f, x = lambda x: skew(x).sum() ** 3, randn(2)
+    expected = 6 * torch.tensor([1.0, 3.0]).double()[:, None].expand(2, 2, 2)
+    for (result,) in every_plan(jacfwd(jacrev(jacfwd(f))), x)[0].values():
+        assert_close(result, expected)
 
 
 def test_symmetry_is_not_used_when_the_function_closes_over_the_outer_variable():

@@ -17,6 +17,7 @@ from jetfold._graph import PART, Node, Nodes, Tangents, between, leaf, rebuild, 
 from jetfold._transforms.batching import vmapped
 from jetfold._transforms.combinations import as_matrix, rows_of
 from jetfold._transforms.forward import nonzero, push, tangent_of
+from jetfold._transforms.symmetry import by_one_triangle
 
 Pairs = Sequence[Mapping[tuple[int, int], float]]
 """S: for each combination, the weight of each pair of directions, with i <= j."""
@@ -139,6 +140,12 @@ class Unrolled:
         parts = [p.or_zeros(lane, like.type) for lane in lanes]
         return p.stack(parts) if parts else p.zeros(like.type.with_shape((0, *like.shape)))
 
+    def commuted(self, lane: Node) -> Node:
+        return lane
+
+    def symmetric(self, lane: Node) -> Node:
+        return lane
+
 
 class Stacked:
     """One node for all directions, along a new first axis."""
@@ -190,6 +197,12 @@ class Stacked:
     def stacked(self, lanes: Sequence[Any], count: int, like: Node) -> Node:
         return p.or_zeros(lanes[0], like.type.with_shape((count, *like.shape)))
 
+    def commuted(self, lane: Node) -> Node:
+        return p.move(lane, 0, 1)
+
+    def symmetric(self, lane: Node) -> Node:
+        return by_one_triangle(lane)
+
 
 Lanes = Unrolled | Stacked
 
@@ -227,15 +240,39 @@ class Jets:
         self.slopes = regions(self.path, active)
         self.first = {x: lanes.seeds(seed) for x, seed in zip(variables, seeds, strict=True)}
         self.second: dict[Node, list[Any]] = {}
+        self._origins: dict[Node, tuple[Node, int, int]] = {}
+        """For each lane: whose it is, of which order, and its place among those."""
         for node in self.path:
             source.line = node.line
             self.first[node], self.second[node] = self._step(node)
+            if node in self._origins:
+                self._commute(node, *self._origins[node])
+            for order, own in enumerate(() if node.parts else self._lanes_of(node)):
+                for place, lane in enumerate(own):
+                    self._origins.setdefault(lane, (node, order, place))
 
     def first_of(self, node: Node) -> list[Any]:
         return self.first.get(node) or self.lanes.blank(self.lanes.directions)
 
     def second_of(self, node: Node) -> list[Any]:
         return self.second.get(node) or self.lanes.blank(self.count)
+
+    def _lanes_of(self, node: Node) -> tuple[list[Any], list[Any]]:
+        return self.first_of(node), self.second_of(node)
+
+    def _commute(self, node: Node, origin: Node, order: int, place: int) -> None:
+        """Derivatives commute. An inner pass has left `node`, which equals a lane of this one.
+
+        Its lane by D is then its own derivative of D(origin), if this pass has met that already.
+        """
+        found = [list(lanes) for lanes in self._lanes_of(node)]
+        for own, twins in zip(found, self._lanes_of(origin), strict=True):
+            for k, twin in enumerate(twins):
+                if twin is node:
+                    own[k] = _each(own[k], self.lanes.symmetric)
+                elif twin in self.first:
+                    own[k] = _each(self._lanes_of(twin)[order][place], self.lanes.commuted)
+        self.first[node], self.second[node] = found
 
     def _step(self, node: Node) -> tuple[list[Any], list[Any]]:
         lanes = self.lanes
