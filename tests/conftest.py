@@ -23,3 +23,9 @@ def threads():
     previous = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(previous)
+
+
+@pytest.fixture(autouse=True)
+def distributions_check_their_arguments():
+    """An earlier test's `torch.compile` turns the checks off for the whole process."""
+    torch.distributions.Distribution.set_default_validate_args(True)

@@ -17,12 +17,6 @@ from jetfold import _torch
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.:DeprecationWarning")
 
 
-@pytest.fixture(autouse=True)
-def validation(monkeypatch):
-    """The first use of `torch.compile` switches the checks of distributions off for good."""
-    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
-
-
 def energy(x):
     return x.sin().prod()
 
