@@ -15,6 +15,12 @@ from jetfold._primitives.constant import SCALAR, scalar
 BatchRule = Callable[[Node, Nodes, Sequence[bool], int], Any]
 
 
+def reshaped_axis(before: Sequence[int], axis: int, after: Sequence[int]) -> int | None:
+    """Where a reshape puts an axis, or `None` if it splits or merges it."""
+    place = (math.prod(before[:axis]), before[axis])
+    return next((i for i, n in enumerate(after) if (math.prod(after[:i]), n) == place), None)
+
+
 def solid(shape: Shape) -> Shape:
     """A shape without its axes of size 1."""
     return tuple(size for size in shape if size != 1)

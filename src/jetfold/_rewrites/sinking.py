@@ -4,7 +4,6 @@ That moves a loss into the loop that computes its terms, where its gradient can 
 pass over each tile.
 """
 
-import math
 from typing import Any
 
 from jetfold import _primitives as p
@@ -65,11 +64,9 @@ def _sunk(node: Node, args: list[Node], join: Node) -> Node | None:
     elif op is p.BROADCAST:
         result = inside([axis], size=p.resized(node.shape, axis, size * TAG))
     elif op is p.RESHAPE:
-        before = math.prod(join.shape[:axis])
-        kept = [
-            i for i, n in enumerate(node.shape) if n == size and math.prod(node.shape[:i]) == before
-        ]
-        result = inside([axis], shape=p.resized(node.shape, kept[0], size * TAG)) if kept else None
+        if (kept := p.reshaped_axis(join.shape, axis, node.shape)) is None:
+            return None
+        result = inside([axis], shape=p.resized(node.shape, kept, size * TAG))
     else:
         return None
     if result is None or not result.tagged:

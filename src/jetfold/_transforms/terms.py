@@ -197,14 +197,10 @@ class Tracker:
 
 
 def _reshaped(node: Node, x: Terms, collapsed: set[int]) -> Terms | None:
-    def places(shape: Shape) -> dict[tuple[int, int], int]:
-        return {(math.prod(shape[:a]), shape[a]): a for a in range(-len(shape), 0)}
-
-    before, after = places(node.args[0].shape), places(node.shape)
-    moved = [after.get(place) for place, axis in before.items() if axis in collapsed]
+    moved = [p.reshaped_axis(node.args[0].shape, axis, node.shape) for axis in collapsed]
     if None in moved or x.weight.size > 16 * LIMIT:
         return None
-    shape = _shape(node, {axis for axis in moved if axis is not None})
+    shape = _shape(node, {axis - node.ndim for axis in moved if axis is not None})
     return x.each(lambda a: a.reshape(*shape, -1))
 
 
