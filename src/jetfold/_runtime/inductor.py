@@ -47,6 +47,7 @@ def _library() -> Any:
 
 def _mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
     if gemm.suits(a, b):
+        _library()
         return torch.ops.jetfold.gemm.default(a, b, bias)
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
 
@@ -128,7 +129,6 @@ def compile_with_inductor(
             torch.no_grad(),
             warnings.catch_warnings(action="ignore"),
         ):
-            _library()
             replaced = {torch.ops.aten.tanh.default: _tanh}
             module = _torch.to_fx(lambda *xs: program(n, *xs), inputs, replaced=replaced)
             compiled = _torch.inductor_compile(module, inputs)
