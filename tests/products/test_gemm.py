@@ -62,7 +62,8 @@ def test_the_result_depends_on_neither_the_threads_nor_other_callers(threads):
             assert all(map(torch.equal, pool.map(lambda pair: product(*pair), pairs), expected))
 
 
-def test_it_leaves_some_products_to_pytorch():
+def test_it_leaves_some_products_to_pytorch(threads):
+    threads(8)
     a = torch.ones(200, 200)
     assert gemm.suits(a, a)
     assert not gemm.suits(a.double(), a.double())

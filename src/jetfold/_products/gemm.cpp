@@ -1,7 +1,7 @@
 // out = a b + bias in float32 with AVX-512, for operands of any strides.
 //
 // A block of b is copied into panels that stay in a core's second-level cache, and strips of a
-// pass over them. That copy costs about as much as eight rows, so nothing is kept between calls.
+// pass over them. That copy costs about as much as twenty rows, so none is kept between calls.
 // Each entry is summed in one fixed order, whichever thread takes it.
 
 #include <immintrin.h>

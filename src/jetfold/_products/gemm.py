@@ -33,10 +33,11 @@ def _function() -> Callable[..., None] | None:
 def suits(a: Tensor, b: Tensor) -> bool:
     """Whether `mm` can run `a @ b`, and gains by it. The first that does builds the kernel."""
     (m, k), n = a.shape, b.shape[1]
+    jobs = -(-m // _JOB[0]) * -(-n // _JOB[1])
     return (
         kernels.avoids_blas(a.dtype, a.device)
         and min(m, k, n) > 1
-        and -(-m // _JOB[0]) * -(-n // _JOB[1]) >= torch.get_num_threads()
+        and 2 * jobs > torch.get_num_threads()  # the BLAS runs at half the rate, on every thread
         and _function() is not None
     )
 

@@ -66,7 +66,7 @@ def inductor_calls(op: Any, function: Callable[..., Any], shape: Callable[..., A
 def _outer_loops_in_parallel() -> Iterator[None]:
     """Inductor counts a loop shorter than a vector as no steps, and so every nest around it.
 
-    It would then start its threads afresh for each short sum inside, which is ten times slower.
+    It would then start its threads afresh for each short sum inside.
     """
     from torch._inductor.codegen import cpp
 
