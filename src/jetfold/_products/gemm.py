@@ -37,7 +37,7 @@ def suits(a: Tensor, b: Tensor) -> bool:
     return (
         kernels.avoids_blas(a.dtype, a.device)
         and min(m, k, n) > 1
-        and 2 * jobs > torch.get_num_threads()  # the BLAS runs at half the rate, on every thread
+        and 2 * jobs > torch.get_num_threads()  # the BLAS is slower, but uses every thread
         and _function() is not None
     )
 

@@ -1,6 +1,6 @@
 """The kernels that run a planned product. They are for callers that do their own differentiation.
 
-On AMD processors with AVX-512, PyTorch's BLAS runs float32 at half the rate of its oneDNN. The
+On AMD processors with AVX-512, PyTorch's BLAS runs float32 at as little as half oneDNN's rate. The
 choice between the two depends only on shapes, strides and settings, so results are repeatable.
 """
 
