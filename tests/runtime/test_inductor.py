@@ -120,6 +120,23 @@ def test_a_wide_readout_is_left_to_the_fuser(features, calls, monkeypatch):
     assert kernels.calls["mm"] == calls
 
 
+def test_a_fourth_derivative_is_not_written_out_again_in_every_loop(monkeypatch):
+    from torch._inductor import scheduler
+
+    class Lowered(BaseException):
+        """Ends the compilation before its slow part."""
+
+    def count(self, *_):
+        loops = [x for node in self.nodes for x in node.get_nodes() if hasattr(x, "_body")]
+        raise Lowered(sum(len(x._body.root_block.graph.nodes) for x in loops))
+
+    monkeypatch.setattr(scheduler.Scheduler, "codegen", count)
+    net, laplacian = mlp([5, 80, 80, 80, 1]).float(), lambda f: lambda x: hessian(f)(x).trace()
+    with torch.no_grad(), pytest.raises(Lowered) as lowered:
+        jit(vmap(laplacian(laplacian(lambda x: net(x)[0]))))(torch.randn(7, 5))
+    assert 500 < lowered.value.args[0] < 5000  # Inductor's default gives 20,000
+
+
 def test_the_number_of_threads_may_change(threads, monkeypatch):
     counts, compile = [], _torch.inductor_compile
     counting = lambda *args: (counts.append(torch.get_num_threads()), compile(*args))[1]
