@@ -7,7 +7,8 @@ import torch
 from programs import Kernels
 
 import jetfold
-from jetfold._bench import registry
+from jetfold import _torch
+from jetfold._bench import registry, worker
 from jetfold._bench.agreement import quantities, relative_error
 from jetfold._bench.models import regression
 from jetfold._bench.workload import Settings
@@ -43,6 +44,16 @@ def test_small_workloads(name, task):
 
 def test_jit():
     assert_agrees(registry.workloads()["ppl_simple_reg"], "vhp", "jetfold-jit")
+
+
+def test_no_sample_includes_a_compilation(monkeypatch):
+    modules = []
+    monkeypatch.setattr(_torch, "inductor_compile", lambda m, _: (modules.append(m), m)[1])
+    session = worker.Session(worker.Job((), "burgers", "forward", "jetfold-jit", Settings()))
+    session.warm_up(None)
+    assert len(modules) == 2
+    session.sample()
+    assert len(modules) == 2
 
 
 @pytest.mark.parametrize("task", ["forward", "backward"])

@@ -19,7 +19,7 @@ from jetfold._bench.agreement import quantities
 from jetfold._bench.errors import describe
 from jetfold._bench.memory import PeakMeter
 from jetfold._bench.results import FAILED, OK, OUT_OF_MEMORY, OUTSIDE_KERNELS, Kernel
-from jetfold._bench.workload import Settings, synchronize
+from jetfold._bench.workload import JIT, Settings, synchronize
 
 SHORTEST_SAMPLE = (
     0.1  # seconds; a shorter call is repeated, so that the change of turn is lost in it
@@ -47,7 +47,7 @@ class Session:
     """A prepared call. Each public method answers a request from the runner."""
 
     def __init__(self, job: Job) -> None:
-        self.settings = job.settings
+        self.settings, self.backend = job.settings, job.backend
         if job.float64:
             torch.set_default_dtype(torch.float64)
         _seed(job.settings.seed)
@@ -67,6 +67,10 @@ class Session:
         seconds = time.perf_counter() - start
         if result_file is not None:
             torch.save(quantities(result), result_file)
+        if self.backend == JIT:
+            del result  # once it is dropped without a backward pass, a leaner program is compiled
+            self.call()
+            synchronize(self.settings.device)
         return seconds
 
     def sample(self) -> float:
