@@ -95,16 +95,18 @@ def inductor_compile(module: torch.fx.GraphModule, inputs: Any) -> Callable[...,
     """
     from torch._inductor import standalone_compile
 
-    # The layouts and kernels are chosen already, and the callers check strides.
-    settings = {"size_asserts": False, "pattern_matcher": False, "layout_optimization": False}
-    limits = {
+    settings = {
+        # The layouts and kernels are chosen already, and the callers check strides.
+        "size_asserts": False,
+        "pattern_matcher": False,
+        "layout_optimization": False,
         # Otherwise a sum may take more threads than it has made room for.
         "cpp.threads": torch.get_num_threads(),
         # A longer expression is stored, not repeated in each reader. High derivatives share many,
         # and with the default they compile for several times as long, and run no faster.
         "realize_opcount_threshold": 24,
     }
-    options = {"config_patches": settings | limits}
+    options = {"config_patches": settings}
     with _outer_loops_in_parallel():
         compiled: Callable[..., Any] = standalone_compile(
             module, inputs, dynamic_shapes="from_example_inputs", options=options
