@@ -73,6 +73,18 @@ def test_it_leaves_some_products_to_pytorch(threads):
         assert not gemm.suits(a, a)
 
 
+def test_beside_a_fast_blas_it_takes_only_large_products(monkeypatch):
+    monkeypatch.setattr(kernels, "_blas_is_slow", lambda: False)
+    a = torch.ones(200, 200)
+    assert gemm.suits(a, a)
+    assert not gemm.suits(a[:100], a)
+    assert not gemm.suits(a[:, :100], a[:100])
+    assert not gemm.suits(a, a[:, :100])
+    assert not gemm.suits(a.double(), a.double())
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        assert not gemm.suits(a, a)
+
+
 def test_code_that_does_not_build_gives_no_library():
     assert _torch.cpp_library("#error on purpose", []) is None
 

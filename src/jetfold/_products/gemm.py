@@ -1,4 +1,4 @@
-"""The float32 product of compiled programs, where PyTorch's BLAS is slow. `gemm.cpp` is its code.
+"""The float32 product of compiled programs, on processors with AVX-512. `gemm.cpp` is its code.
 
 oneDNN's inner loop is as good. But it copies transposed operands whole, rearranges a weight
 several times, allocates its result and waits for its slowest thread: a tenth to a half more time.
@@ -17,6 +17,8 @@ from jetfold._products import kernels
 
 _JOB = (48, 64)
 """The rows and columns of the least work that a thread takes. No thread shares a sum."""
+_LARGE = 128
+"""Where the BLAS runs at its full rate, only a product with no shorter side gains."""
 
 
 @functools.cache
@@ -34,8 +36,9 @@ def suits(a: Tensor, b: Tensor) -> bool:
     """Whether `mm` can run `a @ b`, and gains by it. The first that does builds the kernel."""
     (m, k), n = a.shape, b.shape[1]
     jobs = -(-m // _JOB[0]) * -(-n // _JOB[1])
+    chosen = kernels.may_avoid_blas if min(m, k, n) >= _LARGE else kernels.avoids_blas
     return (
-        kernels.avoids_blas(a.dtype, a.device)
+        chosen(a.dtype, a.device)
         and min(m, k, n) > 1
         and 2 * jobs > torch.get_num_threads()  # the BLAS is slower, but uses every thread
         and _function() is not None

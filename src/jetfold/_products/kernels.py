@@ -47,18 +47,28 @@ def reusing(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 
 @cache
+def _has_kernels() -> bool:
+    return (
+        torch.backends.mkldnn.is_available()
+        and torch.backends.mkl.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
+
+
+@cache
 def _blas_is_slow() -> bool:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()):
-        return False
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return False
     capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return "AMD" in str(capabilities.get("cpu_name", ""))
+    return _has_kernels() and "AMD" in str(capabilities.get("cpu_name", ""))
 
 
 def _onednn_is_exact() -> bool:
     settings: Any = torch.backends.mkldnn  # a module with properties
     return bool(settings.enabled) and settings.matmul.fp32_precision in ("none", "ieee")
+
+
+def may_avoid_blas(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether other kernels can run, and PyTorch's settings leave the choice to us."""
+    return dtype == torch.float32 and device.type == "cpu" and _has_kernels() and _onednn_is_exact()
 
 
 def avoids_blas(dtype: torch.dtype, device: torch.device) -> bool:
