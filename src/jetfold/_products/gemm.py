@@ -36,9 +36,8 @@ def suits(a: Tensor, b: Tensor) -> bool:
     """Whether `mm` can run `a @ b`, and gains by it. The first that does builds the kernel."""
     (m, k), n = a.shape, b.shape[1]
     jobs = -(-m // _JOB[0]) * -(-n // _JOB[1])
-    chosen = kernels.may_avoid_blas if min(m, k, n) >= _LARGE else kernels.avoids_blas
     return (
-        chosen(a.dtype, a.device)
+        kernels.avoids_blas(a.dtype, a.device, even_if_fast=min(m, k, n) >= _LARGE)
         and min(m, k, n) > 1
         and 2 * jobs > torch.get_num_threads()  # the BLAS is slower, but uses every thread
         and _function() is not None

@@ -66,15 +66,16 @@ def _onednn_is_exact() -> bool:
     return bool(settings.enabled) and settings.matmul.fp32_precision in ("none", "ieee")
 
 
-def may_avoid_blas(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether other kernels can run, and PyTorch's settings leave the choice to us."""
-    return dtype == torch.float32 and device.type == "cpu" and _has_kernels() and _onednn_is_exact()
+def avoids_blas(dtype: torch.dtype, device: torch.device, even_if_fast: bool = False) -> bool:
+    """Whether other kernels beat the BLAS, and PyTorch's settings leave the choice to us.
 
-
-def avoids_blas(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether other kernels beat the BLAS, and PyTorch's settings leave the choice to us."""
+    `even_if_fast` is for a kernel that also beats a BLAS that runs at its full rate.
+    """
     return (
-        dtype == torch.float32 and device.type == "cpu" and _blas_is_slow() and _onednn_is_exact()
+        dtype == torch.float32
+        and device.type == "cpu"
+        and (_has_kernels() if even_if_fast else _blas_is_slow())
+        and _onednn_is_exact()
     )
 
 
