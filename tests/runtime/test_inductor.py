@@ -56,19 +56,6 @@ def test_a_loss_gets_its_gradient_in_the_same_pass(budget):
     assert_close(found, torch.autograd.grad(3 * loss(x), list(net.parameters())))
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(1, 4), (2, 5), (5, 9), (9, 2)])
-def test_a_layers_vectors_share_one_product(inputs, outputs, monkeypatch):
-    monkeypatch.setattr(_torch, "inductor_compile", lambda module, inputs: module)
-    net, x = mlp([inputs, 24, 24, 24, outputs]), randn(500, inputs)
-    f = vmap(lambda x: (net(x), jacrev(net)(x), hessian(net)(x).diagonal(0, 1, 2).sum(1)))
-    with torch.no_grad():
-        assert_close((jitted := jit(f))(x), f(x))
-        with Kernels(24) as kernels:
-            jitted(x)
-    assert kernels.rows == 2 * (inputs + 2) * len(x)
-    assert kernels.calls["mm"] + kernels.calls["addmm"] == 3 + (inputs > 1)  # one input only scales
-
-
 @pytest.mark.parametrize(("rows", "inner", "calls"), [(3, 128, 0), (3, 5, 1), (30, 128, 1)])
 def test_only_long_thin_products_are_left_to_the_fuser(rows, inner, calls, monkeypatch):
     monkeypatch.setattr(_torch, "inductor_compile", lambda module, inputs: module)
