@@ -77,6 +77,7 @@ def test_beside_a_fast_blas_it_takes_only_large_products(monkeypatch):
     monkeypatch.setattr(kernels, "_blas_is_slow", lambda: False)
     a = torch.ones(200, 200)
     assert gemm.suits(a, a)
+    assert gemm.suits(a, a.t()) and not gemm.suits(a.t(), a)
     assert not gemm.suits(a[:100], a)
     assert not gemm.suits(a[:, :100], a[:100])
     assert not gemm.suits(a, a[:, :100])

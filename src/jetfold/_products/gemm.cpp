@@ -176,7 +176,9 @@ void work(Matrix a, Matrix b, Matrix start, Matrix out, Size m, Size depth, Size
 extern "C" void gemm(float* a, Size a_down, Size a_across, float* b, Size b_down, Size b_across,
                      float* bias, float* out, Size m, Size k, Size n, Size threads) {
   const Matrix left{a, a_down, a_across}, right{b, b_down, b_across}, result{out, n, 1};
-  const Size depth = pieces(k, pieces(k, DEEPEST)), passes = pieces(k, depth);
+  // A strip of a transposed operand takes a cache line for each term.
+  const Size deepest = a_across == 1 ? DEEPEST : DEEPEST / 2;
+  const Size depth = pieces(k, pieces(k, deepest)), passes = pieces(k, depth);
   if (m * k * n < SERIAL) threads = 1;
   std::vector<Counter> counters(passes * threads);
 #pragma omp parallel num_threads(threads)

@@ -18,7 +18,8 @@ from jetfold._products import kernels
 _JOB = (48, 64)
 """The rows and columns of the least work that a thread takes. No thread shares a sum."""
 _LARGE = 128
-"""Where the BLAS runs at its full rate, only a product with no shorter side gains."""
+"""Where the BLAS runs at its full rate, only a product with no shorter side gains, and only if its
+left operand need not be transposed."""
 
 
 @functools.cache
@@ -36,8 +37,9 @@ def suits(a: Tensor, b: Tensor) -> bool:
     """Whether `mm` can run `a @ b`, and gains by it. The first that does builds the kernel."""
     (m, k), n = a.shape, b.shape[1]
     jobs = -(-m // _JOB[0]) * -(-n // _JOB[1])
+    best_case = min(m, k, n) >= _LARGE and a.stride(1) == 1
     return (
-        kernels.avoids_blas(a.dtype, a.device, even_if_fast=min(m, k, n) >= _LARGE)
+        kernels.avoids_blas(a.dtype, a.device, even_if_fast=best_case)
         and min(m, k, n) > 1
         and 2 * jobs > torch.get_num_threads()  # the BLAS is slower, but uses every thread
         and _function() is not None
