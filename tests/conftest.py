@@ -1,12 +1,23 @@
+import uuid
+
 import pytest
 import torch
 
 import jetfold
+from jetfold._torch import shelf
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def own_shelf(monkeypatch, tmp_path_factory):
+    """A test finds only the compiled programs that it has kept itself."""
+    folder = tmp_path_factory.getbasetemp() / uuid.uuid4().hex
+    monkeypatch.setattr(shelf, "_path", lambda key: folder / key)
+    return folder
 
 
 @pytest.fixture

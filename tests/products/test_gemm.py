@@ -87,14 +87,16 @@ def test_beside_a_fast_blas_it_takes_only_large_products(monkeypatch):
 
 
 def test_code_that_does_not_build_gives_no_library():
-    assert _torch.cpp_library("#error on purpose", []) is None
+    assert _torch.cpp_library("#error on purpose", [])() is None
 
 
 def test_a_compiled_training_step_runs_on_it(products):
     net, x = mlp([3, 70, 100, 1]).float(), torch.randn(150, 3)
     loss = lambda x: vmap(laplacian(net))(x).square().mean()
     weights = [layer.weight for layer in net[::2]]
-    found = torch.autograd.grad(jit(loss)(x), weights)
+    (jitted := jit(loss))(x).backward()
+    products.clear()  # compiling runs the program too
+    found = torch.autograd.grad(jitted(x), weights)
     assert sum(m * k * n for m, k, n in products if {70, 100} <= {m, k, n}) == 3 * 5 * 150 * 7000
     net.double()
     expected = torch.autograd.grad(loss(x.double()), weights)

@@ -26,6 +26,7 @@ class Primitive:
     """
 
     name: str
+    """No other has it: compiled programs are found on disk by the names in their graphs."""
     infer: Callable[..., Type | list[Type]]
     """`(*nodes, **params)` gives the result's type."""
     kernel: Callable[..., Any] | None

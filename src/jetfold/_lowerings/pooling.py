@@ -105,7 +105,7 @@ def _register(rank: int) -> None:
         """`shared` says whether the backward kernel takes the settings too."""
         forward, backward = operation(name).default, operation(name + "_backward").default
         return resampler(
-            name.format("").strip("_"),
+            name.format(f"{rank}d").strip("_"),
             lambda x, settings: forward(as_image(x), *settings),
             lambda y, shape, settings: backward(
                 as_image(y), blank_image(y, shape), *(settings if shared else ())

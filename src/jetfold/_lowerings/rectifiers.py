@@ -1,5 +1,6 @@
 """ReLU's relatives, and the other activations of `torch.nn`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from jetfold._lowerings.registry import aten, lowering
 from jetfold._lowerings.special import LOGSIGMOID
 
 
+@functools.cache
 def _gate(name: str) -> Primitive:
     """`(t, x)`: PyTorch's backward kernel of a piecewise linear activation."""
     gate: Primitive = p.pointwise(

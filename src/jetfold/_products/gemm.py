@@ -23,10 +23,15 @@ left operand need not be transposed."""
 
 
 @functools.cache
-def _function() -> Callable[..., None] | None:
+def build() -> Callable[[], ctypes.CDLL | None]:
+    """Start to build the kernel, beside whatever else is compiling. The first product waits."""
     source = resources.files(__package__).joinpath("gemm.cpp").read_text("utf-8")
-    library = _torch.cpp_library(source, ["-mavx512f"])
-    if library is None:
+    return _torch.cpp_library(source, ["-mavx512f"])
+
+
+@functools.cache
+def _function() -> Callable[..., None] | None:
+    if (library := build()()) is None:
         return None
     pointer, size = ctypes.c_void_p, ctypes.c_int64
     signature = ctypes.CFUNCTYPE(None, *[pointer, size, size] * 2, pointer, pointer, *[size] * 4)
@@ -34,7 +39,7 @@ def _function() -> Callable[..., None] | None:
 
 
 def suits(a: Tensor, b: Tensor) -> bool:
-    """Whether `mm` can run `a @ b`, and gains by it. The first that does builds the kernel."""
+    """Whether `mm` can run `a @ b`, and gains by it."""
     (m, k), n = a.shape, b.shape[1]
     jobs = -(-m // _JOB[0]) * -(-n // _JOB[1])
     best_case = min(m, k, n) >= _LARGE and a.stride(1) == 1
@@ -42,14 +47,13 @@ def suits(a: Tensor, b: Tensor) -> bool:
         kernels.avoids_blas(a.dtype, a.device, even_if_fast=best_case)
         and min(m, k, n) > 1
         and 2 * jobs > torch.get_num_threads()  # the BLAS is slower, but uses every thread
-        and _function() is not None
     )
 
 
 def mm(a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor) -> Tensor:
     """`a @ b + bias` for operands that suit, in a contiguous `out`. A bias is one row."""
-    function = _function()
-    assert function is not None
+    if (function := _function()) is None:
+        return kernels.mm(a, b, bias, out)
     bias = None if bias is None else bias.contiguous()
     function(
         a.data_ptr(),

@@ -17,12 +17,14 @@ from jetfold._graph import LEAF, Graph, Nodes, ancestors
 from jetfold._products import gemm
 from jetfold._runtime import layout, memory
 from jetfold._runtime.codegen import Code
+from jetfold._runtime.fingerprint import key_of
 from jetfold._runtime.limits import budget_on, device_of
 from jetfold._runtime.stacking import stack_products
 from jetfold._transforms.cost import node_cost
 
 _LONGEST = 2500
 """Nodes. A longer graph would take minutes to compile."""
+_EXTERNS = {"jetfold_gemm": gemm.mm}
 _lock = threading.RLock()
 _warned: set[str] = set()
 
@@ -47,6 +49,7 @@ def _library() -> Any:
 
 def _mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
     if gemm.suits(a, b):
+        gemm.build()
         _library()
         return torch.ops.jetfold.gemm.default(a, b, bias)
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
@@ -100,14 +103,10 @@ def compile_with_inductor(
     """A function of the graph's inputs, or `None` if it is to run uncompiled."""
     if not _suits(graph):
         return None
-    if any(x.device.type == "cpu" for x in graph.outputs) and not _torch.has_cpp_compiler():
-        _warn_once("compiler", "found no working C++ compiler")
-        return None
     read = set(ancestors(graph.outputs))
     used = [i for i, node in enumerate(graph.inputs) if node in read]
     strides = [layout.packed(tuple(examples[i].shape), examples[i].stride()) for i in used]
-    graph = Graph([graph.inputs[i] for i in used], stack_products(graph.outputs))
-    program = Code(graph, strides, unit, target="compiler", owned=owned, mm=_mm).function
+    graph = Graph([graph.inputs[i] for i in used], graph.outputs)
 
     def arranged(args: Sequence[Any]) -> list[Tensor]:
         """Compiled code is for one layout of each input."""
@@ -116,8 +115,24 @@ def compile_with_inductor(
             for i, wanted in zip(used, strides, strict=True)
         ]
 
-    inputs = [x.detach().clone() for x in arranged(examples)]
-    inputs = [_restrided(x, wanted) for x, wanted in zip(inputs, strides, strict=True)]
+    key = key_of(graph, strides, unit, n, owned)
+    compiled = _torch.wrappers.restored(_torch.shelf.read(key), _EXTERNS)
+    if compiled is None:
+        if any(x.device.type == "cpu" for x in graph.outputs) and not _torch.has_cpp_compiler():
+            _warn_once("compiler", "found no working C++ compiler")
+            return None
+        graph = Graph(graph.inputs, stack_products(graph.outputs))
+        program = Code(graph, strides, unit, target="compiler", owned=owned, mm=_mm).function
+        inputs = [x.detach().clone() for x in arranged(examples)]
+        inputs = [_restrided(x, wanted) for x, wanted in zip(inputs, strides, strict=True)]
+        compiled = _compile(lambda *xs: program(n, *xs), inputs, key)
+    return None if compiled is None else _Compiled(compiled, arranged, owned)
+
+
+def _compile(
+    program: Callable[..., Any], inputs: list[Tensor], key: str | None
+) -> Callable[..., Any] | None:
+    """Also keeps the result under `key`, for later processes."""
     on_terminal, start = sys.stderr is not None and sys.stderr.isatty(), time.perf_counter()
     if on_terminal:
         print("jetfold: compiling...", end="", file=sys.stderr, flush=True)
@@ -129,16 +144,21 @@ def compile_with_inductor(
             torch.no_grad(),
             warnings.catch_warnings(action="ignore"),
         ):
-            replaced = {torch.ops.aten.tanh.default: _tanh}
-            module = _torch.to_fx(lambda *xs: program(n, *xs), inputs, replaced=replaced)
-            compiled = _torch.inductor_compile(module, inputs)
+            module = _torch.to_fx(program, inputs, replaced={torch.ops.aten.tanh.default: _tanh})
+            with _torch.loaded_programs() as loaded:
+                compiled = _torch.inductor_compile(module, inputs)
+            if key is not None and len(loaded) == 1:
+                record = _torch.wrappers.recorded(loaded[0], module, compiled, inputs, _EXTERNS)
+                if record is not None:
+                    _torch.shelf.write(key, record)
+                    return _torch.wrappers.restored(record, _EXTERNS)
+            return compiled
     except Exception as error:
         _warn_once("failure", f"could not compile ({str(error).strip().splitlines()[0]})")
         return None
     finally:
         if on_terminal:
             print(f" {time.perf_counter() - start:.1f} s", file=sys.stderr)
-    return _Compiled(compiled, arranged, owned)
 
 
 class _Compiled:

@@ -1,11 +1,17 @@
 """FX tracing and Inductor. Importing them takes seconds, so each function does that itself."""
 
 import contextlib
+import ctypes
 import math
+import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 from typing import Any
 
 import torch
+
+from jetfold._torch import shelf
 
 
 def to_fx(
@@ -33,14 +39,61 @@ def has_cpp_compiler() -> bool:
     return True
 
 
-def cpp_library(source: str, flags: list[str]) -> Any:
-    """C++ built with OpenMP and kept in Inductor's disk cache, or `None` if it does not build."""
+def _choose_instructions() -> None:
+    """Inductor would build a trial for each set of instructions, to see that PyTorch has it too.
+
+    That takes as long as a small program, and is known already where PyTorch uses the widest set.
+    """
+    from torch._inductor import config, cpu_vec_isa
+
+    widest = "AVX512" if torch.cpu._is_avx512_supported() else "AVX2"
+    known = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == widest
+    if known and config.cpp.vec_isa_ok is None:
+        with config.patch({"cpp.vec_isa_ok": True}):
+            cpu_vec_isa.pick_vec_isa()  # it remembers its choice
+
+
+def cpp_library(source: str, flags: list[str]) -> Callable[[], ctypes.CDLL | None]:
+    """Start to build C++ with OpenMP. The result waits for it, and gives `None` if it failed."""
+    key = shelf.key(repr((source, flags)))
+    if (file := shelf.read(key)) is not None:
+        with contextlib.suppress(OSError):
+            kept = ctypes.CDLL(shelf.root() / file)
+            return lambda: kept
+
     from torch._inductor import codecache, exc
 
+    _choose_instructions()
+    builder = ThreadPoolExecutor(1)
     try:
-        return codecache.CppCodeCache.load_async(source, extra_flags=flags)()
-    except (exc.CppCompileError, OSError):
-        return None
+        load = codecache.CppCodeCache.load_async(
+            source, submit_fn=builder.submit, extra_flags=flags
+        )
+    except (exc.InvalidCxxCompiler, OSError):
+        return lambda: None
+    finally:
+        builder.shutdown(wait=False)
+
+    def finished() -> ctypes.CDLL | None:
+        try:
+            library: ctypes.CDLL = load()
+        except (exc.CppCompileError, OSError):
+            return None
+        shelf.write(key, shelf.relative(library._name))
+        return library
+
+    return finished
+
+
+@contextlib.contextmanager
+def loaded_programs() -> Iterator[list[ModuleType]]:
+    """A list that afterwards holds the generated modules that Inductor loaded meanwhile."""
+    from torch._inductor.codecache import PyCodeCache
+
+    before = len(PyCodeCache.modules)
+    modules: list[ModuleType] = []
+    yield modules
+    modules += PyCodeCache.modules[before:]
 
 
 def inductor_calls(op: Any, function: Callable[..., Any], shape: Callable[..., Any]) -> None:
@@ -88,6 +141,30 @@ def _outer_loops_in_parallel() -> Iterator[None]:
         nests.max_parallel_depth = original
 
 
+@contextlib.contextmanager
+def _kernels_built_as_written() -> Iterator[None]:
+    """Inductor writes every kernel, on one core, before it builds any. Others can build meanwhile.
+
+    Each is asked for just as the finished program will ask, which then finds it in the cache.
+    """
+    from torch._inductor import async_compile
+    from torch._inductor.codegen import wrapper
+
+    writers: Any = wrapper.PythonWrapperCodegen
+    original = writers.define_kernel
+
+    def eager(writer: Any, name: str, body: str, *args: Any, **kwargs: Any) -> Any:
+        if body.startswith("async_compile.cpp_pybinding("):
+            eval(body, {"async_compile": async_compile.AsyncCompile()})
+        return original(writer, name, body, *args, **kwargs)
+
+    writers.define_kernel = eager
+    try:
+        yield
+    finally:
+        writers.define_kernel = original
+
+
 def inductor_compile(module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
     """Unlike `torch._inductor.compile`, this uses the disk cache across processes.
 
@@ -95,6 +172,8 @@ def inductor_compile(module: torch.fx.GraphModule, inputs: Any) -> Callable[...,
     """
     from torch._inductor import standalone_compile
 
+    if any(x.device.type == "cpu" for x in inputs) and has_cpp_compiler():
+        _choose_instructions()
     settings = {
         # The layouts and kernels are chosen already, and the callers check strides.
         "size_asserts": False,
@@ -107,7 +186,7 @@ def inductor_compile(module: torch.fx.GraphModule, inputs: Any) -> Callable[...,
         "realize_opcount_threshold": 24,
     }
     options = {"config_patches": settings}
-    with _outer_loops_in_parallel():
+    with _outer_loops_in_parallel(), _kernels_built_as_written():
         compiled: Callable[..., Any] = standalone_compile(
             module, inputs, dynamic_shapes="from_example_inputs", options=options
         )

@@ -136,7 +136,7 @@ def _inverse_jvp(y: Node, tangents: Tangents) -> Node | None:
 
 
 INVERSE = m.matrix_primitive(
-    "inverse", lambda a, *_: a.type, inverse_kernel, jvp=_inverse_jvp, flops=m.cubic(2)
+    "matrix_inverse", lambda a, *_: a.type, inverse_kernel, jvp=_inverse_jvp, flops=m.cubic(2)
 )
 
 
