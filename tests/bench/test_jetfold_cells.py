@@ -83,6 +83,20 @@ def test_a_users_file_runs_on_the_default_back_ends(measure, workload_file):
     ]
 
 
+def test_a_cell_finds_no_program_that_would_spare_it_inductors_memory(measure, workload_file):
+    path = workload_file(
+        "import pathlib\n"
+        "from jetfold._torch import shelf\n"
+        "def workload(device):\n"
+        "    shelf._path = pathlib.Path(__file__).with_name\n"
+        "    shelf.write('kept', 1)\n"
+        "    assert shelf._path('kept').exists() and shelf.read('kept') is None\n"
+        "    return torch.sum, torch.rand(3)\n"
+    )
+    (cell,) = measure(path, "--backend-filter=jetfold", "--task-filter=vjp")
+    assert cell["status"] == "ok", cell["reason"]
+
+
 def test_under_jit_many_argument_checks_cost_one_read():
     f, (freedom, *others) = regression.ppl_robust_reg()
     gradient = jetfold.jit(jetfold.grad(f))

@@ -22,6 +22,9 @@ import torch
 
 _PACKAGE, _IMPORTED = Path(__file__).parents[1], time.time()
 
+consulted = True
+"""Whether `read` finds anything in this process."""
+
 
 def root() -> Path:
     """Inductor's own folder, so that emptying or moving that takes the records along."""
@@ -86,7 +89,7 @@ def key(description: str) -> str | None:
 def read(key: str | None) -> Any:
     """The record, or `None`."""
     with contextlib.suppress(Exception):  # a damaged file fails in many ways
-        return torch.load(_path(key), weights_only=True) if key else None
+        return torch.load(_path(key), weights_only=True) if key and consulted else None
     return None
 
 
