@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+
+# Most installed modules are never imported. The others are compiled once, when they first are.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint operations install-check
 

@@ -1,3 +1,4 @@
+import gc
 import uuid
 
 import pytest
@@ -40,3 +41,8 @@ def threads():
 def distributions_check_their_arguments():
     """An earlier test's `torch.compile` turns the checks off for the whole process."""
     torch.distributions.Distribution.set_default_validate_args(True)
+
+
+def pytest_collection_finish():
+    """The collector would spend a seventh of the run on walking the imported modules."""
+    gc.set_threshold(100_000, 10, 10)
