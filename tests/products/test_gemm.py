@@ -90,6 +90,12 @@ def test_code_that_does_not_build_gives_no_library():
     assert _torch.cpp_library("#error on purpose", [])() is None
 
 
+def test_without_the_library_pytorch_runs_the_product(monkeypatch):
+    monkeypatch.setattr(gemm, "_function", lambda: None)
+    a, b, bias = torch.randn(20, 30), torch.randn(30, 40), torch.randn(40)
+    assert_close(product(a, b, bias), a @ b + bias)
+
+
 def test_a_compiled_training_step_runs_on_it(products):
     net, x = mlp([3, 70, 100, 1]).float(), torch.randn(150, 3)
     loss = lambda x: vmap(laplacian(net))(x).square().mean()

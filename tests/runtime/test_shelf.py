@@ -147,8 +147,12 @@ def test_whatever_changes_the_code_changes_the_key(monkeypatch, threads):
     assert None not in keys and len(set(keys)) == len(keys) == 17
 
 
-def test_nothing_is_kept_with_caches_off_or_after_the_source_has_changed(monkeypatch):
+def test_nothing_is_kept_with_caches_off_a_custom_pass_or_changed_source(monkeypatch):
+    from torch._inductor import config
+
     assert shelf.key("a program") is not None
+    with config.patch(post_grad_custom_post_pass=lambda graph: None):
+        assert shelf.key("a program") is None
     with torch.compiler.config.patch(force_disable_caches=True):
         assert shelf.key("a program") is None
     monkeypatch.setattr(shelf, "_IMPORTED", time.time() - 1e9)

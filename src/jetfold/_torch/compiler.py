@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -53,10 +54,20 @@ def _choose_instructions() -> None:
             cpu_vec_isa.pick_vec_isa()  # it remembers its choice
 
 
+@functools.cache
+def _start_header() -> None:
+    """The first kernel on a machine waits for a precompiled header, so it is begun early."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    builder = ThreadPoolExecutor(1)  # if this fails, so does the first kernel, which reports it
+    builder.submit(CppPythonBindingsCodeCache.load_pybinding_async, [], "// never built")
+    builder.shutdown(wait=False)
+
+
 def cpp_library(source: str, flags: list[str]) -> Callable[[], ctypes.CDLL | None]:
     """Start to build C++ with OpenMP. The result waits for it, and gives `None` if it failed."""
     key = shelf.key(repr((source, flags)))
-    if (file := shelf.read(key)) is not None:
+    if isinstance(file := shelf.read(key), str):
         with contextlib.suppress(OSError):
             kept = ctypes.CDLL(shelf.root() / file)
             return lambda: kept
@@ -174,6 +185,7 @@ def inductor_compile(module: torch.fx.GraphModule, inputs: Any) -> Callable[...,
 
     if any(x.device.type == "cpu" for x in inputs) and has_cpp_compiler():
         _choose_instructions()
+        _start_header()
     settings = {
         # The layouts and kernels are chosen already, and the callers check strides.
         "size_asserts": False,

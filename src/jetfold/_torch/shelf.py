@@ -8,6 +8,7 @@ import contextlib
 import functools
 import getpass
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -57,9 +58,9 @@ def _processor() -> list[str]:
     return lines
 
 
-def _changed(config: Any) -> list[tuple[str, Any]]:
+def _changed(config: Any) -> dict[str, Any]:
     touched = config._get_dict(skip_default=True)  # also those that were changed and changed back
-    return [(name, x) for name, x in sorted(touched.items()) if x != config._config[name].default]
+    return {name: x for name, x in touched.items() if x != config._config[name].default}
 
 
 def _settings() -> list[Any]:
@@ -67,7 +68,7 @@ def _settings() -> list[Any]:
     names = sorted(x for x in os.environ if x.startswith(("TORCHINDUCTOR_", "TORCH_COMPILE_")))
     return [
         [(name, os.environ[name]) for name in names if name != "TORCHINDUCTOR_CACHE_DIR"],
-        _changed(inductor) if inductor else [],
+        json.dumps(_changed(inductor) if inductor else {}, sort_keys=True),
         shutil.which(os.environ.get("CXX", "g++")),
         torch.backends.cpu.get_cpu_capability(),
         torch.get_default_dtype(),
@@ -78,12 +79,12 @@ def _settings() -> list[Any]:
 def key(description: str) -> str | None:
     """The name of a record, or `None` where none may be kept."""
     try:
-        installation = _installation()
-    except OSError:
+        installation, settings = _installation(), _settings()
+    except Exception:  # such as a custom pass, which no text describes
         return None
     if installation is None or torch.compiler.config.force_disable_caches:
         return None
-    return hashlib.sha256(repr((installation, _settings(), description)).encode()).hexdigest()
+    return hashlib.sha256(repr((installation, settings, description)).encode()).hexdigest()
 
 
 def read(key: str | None) -> Any:
