@@ -69,7 +69,7 @@ def cpp_library(source: str, flags: list[str]) -> Callable[[], ctypes.CDLL | Non
     key = shelf.key(repr((source, flags)))
     if isinstance(file := shelf.read(key), str):
         with contextlib.suppress(OSError):
-            kept = ctypes.CDLL(shelf.root() / file)
+            kept = ctypes.CDLL(str(shelf.root() / file))
             return lambda: kept
 
     from torch._inductor import codecache, exc
