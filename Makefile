@@ -2,18 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # Most installed modules are never imported. The others are compiled once, when they first are.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint operations install-check
+.PHONY: demo test test-all lint operations install-check
 
 # The main job: batched Hessians of a network, then a backward pass.
 demo: $(VENV)/.base
 	$(BIN)/jetfold bench --model-filter pinn_hessian_tanh --backward --num-iters 3
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+# Also the further seeds and examples, which would take CI over 15 minutes on a slow machine.
+test-all: $(VENV)/.dev
+	$(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

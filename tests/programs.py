@@ -3,6 +3,7 @@
 import collections
 import itertools
 
+import pytest
 import torch
 import torch.nn.functional as nnf
 from torch import nn
@@ -32,6 +33,11 @@ SMOOTH = [
 ]
 KINKED = [torch.relu, torch.abs, lambda x: torch.where(x > 0, x * x, 0.1 * x)]
 SINGULAR = [lambda x: x.relu().sqrt(), lambda x: torch.where(x > 0, x.sqrt(), x)]
+
+
+def seeds(count, quick):
+    """All but the first `quick` are left to `make test-all`."""
+    return [pytest.param(i, marks=[pytest.mark.slow] * (i >= quick)) for i in range(count)]
 
 
 def random_program(rng, inputs, outputs, activations=SMOOTH, length=6):

@@ -60,9 +60,16 @@ def test_the_seed_decides_the_result(run, name):
     assert first == again != other
 
 
-@pytest.mark.parametrize("flags", [[], ["--jit"]], ids=["eager", "jit"])
-@pytest.mark.parametrize("name", SHORT_RUNS)
-def test_jetfold_trains_as_torch_func_does(run, name, flags):
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *((name, "eager") for name in SHORT_RUNS),
+        ("burgers", "jit"),
+        *(pytest.param(name, "jit", marks=pytest.mark.slow) for name in ("kovasznay", "helium")),
+    ],
+)
+def test_jetfold_trains_as_torch_func_does(run, name, mode):
+    flags = ["--jit"] if mode == "jit" else []
     assert run(name, *flags) == pytest.approx(run(name, "--impl=torch.func"), rel=1e-3)
 
 
@@ -73,6 +80,7 @@ def test_jit_is_refused_with_torch_func(run, capsys, name):
     assert "--jit needs --impl jetfold" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_kovasznay_trains_on_two_ranks_as_on_one(run, tmp_path):
     plot = tmp_path / "two_ranks.png"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

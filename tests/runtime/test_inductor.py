@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 from oracles import randn
-from programs import SMOOTH, Kernels, mlp, navier_stokes, random_program
+from programs import SMOOTH, Kernels, mlp, navier_stokes, random_program, seeds
 from torch import nn
 from torch.testing import assert_close
 
@@ -24,7 +24,7 @@ def nothing_runs_uncompiled(monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", seeds(3, quick=1))
 def test_random_programs_agree_with_the_literal_transforms(seed, budget):
     f, weights = random_program(random.Random(seed), 3, 2, SMOOTH, length=5)
     loss = lambda F: (

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from oracles import central_jacobian, randn
-from programs import KINKED, SINGULAR, SMOOTH, every_plan, gradients, random_program
+from programs import KINKED, SINGULAR, SMOOTH, every_plan, gradients, random_program, seeds
 from torch.testing import assert_close
 
 import jetfold
@@ -57,7 +57,7 @@ def random_use(rng, n):
     )
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(24, quick=10))
 def test_each_order_is_the_difference_quotient_of_the_one_below(seed):
     rng = random.Random(seed)
     n = rng.randint(1, 3)
@@ -70,7 +70,7 @@ def test_each_order_is_the_difference_quotient_of_the_one_below(seed):
         assert_close(f(x), literal)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60, quick=24))
 def test_every_plan_agrees_with_the_nesting_as_written(seed):
     rng = random.Random(seed)
     n = rng.choice([1, 2, 2, 3, 6])
@@ -92,7 +92,7 @@ def test_every_plan_agrees_with_the_nesting_as_written(seed):
         assert_close(gradients(actual, [x, *weights], retain_graph=True), expected_gradients)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(24, quick=10))
 def test_no_plan_is_less_finite_than_the_nesting_as_written(seed):
     rng = random.Random(seed)
     f, weights = random_program(rng, 2, 2, SINGULAR, length=4)
@@ -131,7 +131,7 @@ def test_plans_of_several_arguments_and_outputs(seed):
         assert_close(actual, results["as written"])
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(24, quick=10))
 def test_nested_passes_commute_only_where_the_nesting_does(seed, monkeypatch):
     monkeypatch.setattr(symmetry, "_DEEP", 1)
     rng = random.Random(seed)
