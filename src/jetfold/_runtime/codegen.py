@@ -19,6 +19,8 @@ from jetfold._runtime.layout import Strides
 from jetfold._runtime.peephole import AFFINE, Target, fuse_pairs
 from jetfold._runtime.remat import within_budget
 
+LITERALS = (type(None), bool, int, float, str, torch.dtype)
+"""The types that code spells by their `repr`."""
 _SMALL = 4096
 """Constants up to this size are computed once, and layouts up to it do not matter."""
 _TAKES_NUMBER = {p.ADD, p.SUB, p.MUL, p.DIV, p.POW, p.EQ, p.NE, p.LT, p.LE, p.GT, p.GE}
@@ -271,8 +273,7 @@ class Code:
             self._namespace[name] = value
             return name
         text = repr(value)
-        plain = value is None or type(value) in (bool, int, float, str, torch.dtype)
-        if plain and text not in ("inf", "-inf", "nan"):
+        if type(value) in LITERALS and text not in ("inf", "-inf", "nan"):
             return text
         return self._bind(value, type(value).__name__.lower())
 

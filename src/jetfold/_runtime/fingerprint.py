@@ -7,8 +7,9 @@ import torch
 from jetfold import _torch
 from jetfold._graph import Graph, ancestors
 from jetfold._products import kernels
+from jetfold._runtime.codegen import LITERALS
 
-_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
+_PLAIN = (*LITERALS, complex, torch.device)
 
 
 def _is_plain(value: Any) -> bool:

@@ -24,7 +24,8 @@ from jetfold._transforms.cost import node_cost
 
 _LONGEST = 2500
 """Nodes. A longer graph would take minutes to compile."""
-_EXTERNS = {"jetfold_gemm": gemm.mm}
+_GEMM = "jetfold_gemm"
+_EXTERNS = {_GEMM: gemm.mm}
 _lock = threading.RLock()
 _warned: set[str] = set()
 
@@ -43,7 +44,7 @@ def _library() -> Any:
     library.define("gemm(Tensor a, Tensor b, Tensor? bias) -> Tensor")
     library.impl("gemm", lambda *args: gemm.mm(*args, out=empty(*args)), "CPU")
     library.impl("gemm", empty, "Meta")
-    _torch.inductor_calls(torch.ops.jetfold.gemm.default, gemm.mm, shape)
+    _torch.inductor_calls(torch.ops.jetfold.gemm.default, _GEMM, gemm.mm, shape)
     return library
 
 
@@ -148,10 +149,10 @@ def _compile(
             with _torch.loaded_programs() as loaded:
                 compiled = _torch.inductor_compile(module, inputs)
             if key is not None and len(loaded) == 1:
-                record = _torch.wrappers.recorded(loaded[0], module, compiled, inputs, _EXTERNS)
-                if record is not None:
+                kept = _torch.wrappers.recorded(loaded[0], module, compiled, inputs, _EXTERNS)
+                if kept is not None:
+                    record, compiled = kept
                     _torch.shelf.write(key, record)
-                    return _torch.wrappers.restored(record, _EXTERNS)
             return compiled
     except Exception as error:
         _warn_once("failure", f"could not compile ({str(error).strip().splitlines()[0]})")

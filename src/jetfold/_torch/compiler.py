@@ -6,7 +6,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 
@@ -54,14 +54,21 @@ def _choose_instructions() -> None:
             cpu_vec_isa.pick_vec_isa()  # it remembers its choice
 
 
+def _in_background(function: Callable[..., Any], *args: Any) -> Future[Any]:
+    builder = ThreadPoolExecutor(1)
+    try:
+        return builder.submit(function, *args)
+    finally:
+        builder.shutdown(wait=False)
+
+
 @functools.cache
 def _start_header() -> None:
     """The first kernel on a machine waits for a precompiled header, so it is begun early."""
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-    builder = ThreadPoolExecutor(1)  # if this fails, so does the first kernel, which reports it
-    builder.submit(CppPythonBindingsCodeCache.load_pybinding_async, [], "// never built")
-    builder.shutdown(wait=False)
+    # If this fails, so does the first kernel, which reports it.
+    _in_background(CppPythonBindingsCodeCache.load_pybinding_async, [], "// never built")
 
 
 def cpp_library(source: str, flags: list[str]) -> Callable[[], ctypes.CDLL | None]:
@@ -75,15 +82,12 @@ def cpp_library(source: str, flags: list[str]) -> Callable[[], ctypes.CDLL | Non
     from torch._inductor import codecache, exc
 
     _choose_instructions()
-    builder = ThreadPoolExecutor(1)
     try:
         load = codecache.CppCodeCache.load_async(
-            source, submit_fn=builder.submit, extra_flags=flags
+            source, submit_fn=_in_background, extra_flags=flags
         )
     except (exc.InvalidCxxCompiler, OSError):
         return lambda: None
-    finally:
-        builder.shutdown(wait=False)
 
     def finished() -> ctypes.CDLL | None:
         try:
@@ -107,15 +111,18 @@ def loaded_programs() -> Iterator[list[ModuleType]]:
     modules += PyCodeCache.modules[before:]
 
 
-def inductor_calls(op: Any, function: Callable[..., Any], shape: Callable[..., Any]) -> None:
+def inductor_calls(
+    op: Any, name: str, function: Callable[..., Any], shape: Callable[..., Any]
+) -> None:
     """Have compiled code run `function(*tensors, out=buffer)` for `op`, without the dispatcher.
 
-    The tensors come with any strides. The buffer is contiguous, and `shape(*shapes)` its size.
+    The code knows it by `name`. The tensors come with any strides. The buffer is contiguous, and
+    `shape(*shapes)` its size.
     """
     from torch._inductor import ir, lowering, select_algorithm
 
     algorithms: Any = select_algorithm
-    choice = algorithms.ExternKernelChoice(function, name=op.name().replace("::", "_"))
+    choice = algorithms.ExternKernelChoice(function, name=name)
 
     def lower(*args: Any) -> Any:
         given = [algorithms.realize_inputs(x) for x in args if x is not None]
@@ -127,17 +134,24 @@ def inductor_calls(op: Any, function: Callable[..., Any], shape: Callable[..., A
 
 
 @contextlib.contextmanager
-def _outer_loops_in_parallel() -> Iterator[None]:
+def _wrapping(owner: type, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile the method runs as `wrapper(original, self, ...)`."""
+    original = getattr(owner, method)
+    setattr(owner, method, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+    try:
+        yield
+    finally:
+        setattr(owner, method, original)
+
+
+def _outer_loops_in_parallel() -> contextlib.AbstractContextManager[None]:
     """Inductor counts a loop shorter than a vector as no steps, and so every nest around it.
 
     It would then start its threads afresh for each short sum inside.
     """
     from torch._inductor.codegen import cpp
 
-    nests: Any = cpp.LoopNest
-    original = nests.max_parallel_depth
-
-    def corrected(nest: Any) -> Any:
+    def corrected(original: Any, nest: Any) -> Any:
         depth = original(nest)
         if depth.start_depth:
             *outer, inner = (-(-x.size // x.steps) for x in nest.loops[: depth.start_depth + 1])
@@ -145,15 +159,10 @@ def _outer_loops_in_parallel() -> Iterator[None]:
                 return cpp.ParallelDepth(parallel_depth=depth.start_depth, start_depth=0)
         return depth
 
-    nests.max_parallel_depth = corrected
-    try:
-        yield
-    finally:
-        nests.max_parallel_depth = original
+    return _wrapping(cpp.LoopNest, "max_parallel_depth", corrected)
 
 
-@contextlib.contextmanager
-def _kernels_built_as_written() -> Iterator[None]:
+def _kernels_built_as_written() -> contextlib.AbstractContextManager[None]:
     """Inductor writes every kernel, on one core, before it builds any. Others can build meanwhile.
 
     Each is asked for just as the finished program will ask, which then finds it in the cache.
@@ -161,29 +170,23 @@ def _kernels_built_as_written() -> Iterator[None]:
     from torch._inductor import async_compile
     from torch._inductor.codegen import wrapper
 
-    writers: Any = wrapper.PythonWrapperCodegen
-    original = writers.define_kernel
-
-    def eager(writer: Any, name: str, body: str, *args: Any, **kwargs: Any) -> Any:
+    def eager(original: Any, writer: Any, name: str, body: str, *args: Any, **kwargs: Any) -> Any:
         if body.startswith("async_compile.cpp_pybinding("):
             eval(body, {"async_compile": async_compile.AsyncCompile()})
         return original(writer, name, body, *args, **kwargs)
 
-    writers.define_kernel = eager
-    try:
-        yield
-    finally:
-        writers.define_kernel = original
+    return _wrapping(wrapper.PythonWrapperCodegen, "define_kernel", eager)
 
 
 def inductor_compile(module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
     """Unlike `torch._inductor.compile`, this uses the disk cache across processes.
 
-    The code is for the present number of threads. One thread at a time may call this.
+    The code is for the present number of threads. One thread at a time may call this, and for a
+    CPU only if it `has_cpp_compiler`.
     """
     from torch._inductor import standalone_compile
 
-    if any(x.device.type == "cpu" for x in inputs) and has_cpp_compiler():
+    if {x.device.type for x in inputs} == {"cpu"}:
         _choose_instructions()
         _start_header()
     settings = {

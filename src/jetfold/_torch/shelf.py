@@ -42,11 +42,12 @@ def _path(key: str) -> Path:
 @functools.cache
 def _installation() -> str | None:
     """`None` unless the files are what this process runs, which an upgrade under it would undo."""
+    processor = _processor()
     files = sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.cpp")])
     if not files or any(file.stat().st_ctime > _IMPORTED for file in files):
         return None
     sources = hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
-    return repr((sources, sys.version, torch.__version__, torch.version.git_version, _processor()))
+    return repr((sources, sys.version, torch.__version__, torch.version.git_version, processor))
 
 
 def _processor() -> list[str]:

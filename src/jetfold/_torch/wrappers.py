@@ -86,8 +86,11 @@ def recorded(
     compiled: Function,
     inputs: Sequence[Any],
     externs: Mapping[str, Function],
-) -> dict[str, Any] | None:
-    """The record of `compiled`, made from `graph` as `module`, or `None` if it needs Inductor."""
+) -> tuple[dict[str, Any], Function] | None:
+    """The record of `compiled`, made from `graph` as `module`, and the function that it restores.
+
+    `None` if the program needs Inductor.
+    """
     try:
         if (record := _record(module, externs)) is None:
             return None
@@ -100,4 +103,4 @@ def recorded(
                 return None
     except Exception:  # another release of PyTorch may write its programs in another way
         return None
-    return record
+    return record, function
