@@ -115,7 +115,7 @@ def test_whatever_changes_the_code_changes_the_key(monkeypatch, threads):
     from torch._inductor import config
 
     keys = []
-    monkeypatch.setattr(inductor, "_compile", lambda program, inputs, key: keys.append(key))
+    monkeypatch.setattr(inductor, "_compile", lambda program, inputs, key, tile: keys.append(key))
     f, x, y = lambda x, y: (x - y).sin() * 2, randn(4, 4), randn(4, 4)
     for other in (
         f,

@@ -17,8 +17,13 @@ from jetfold._runtime.codegen import Code
 from jetfold._runtime.layout import Strides
 from jetfold._runtime.limits import budget_on, device_of, refuse_if_too_large
 
-Compiler = Callable[[Graph, Sequence[Any], int | None, int | None, int], Callable[..., Any] | None]
-"""`(graph, example_inputs, unit, n, owned)` gives a function of the inputs, or declines."""
+Compiler = Callable[
+    [Graph, Sequence[Any], int | None, int | None, int | None], Callable[..., Any] | None
+]
+"""`(graph, example_inputs, unit, n, owned)` gives a function of the inputs, or declines.
+
+`owned` is `None` for a tile, whose results may be written over when the next tile runs.
+"""
 
 _TILES_TO_PACK = 4
 """With fewer tiles, rearranging the weights once costs more than it saves."""
@@ -82,7 +87,7 @@ class Loop:
         def kernel(length: int, *tile: Tensor) -> Any:
             graph, extent = self.body.graph, self.body.extent
             if self.compiler is not None and length == usual and length not in self.compiled:
-                self.compiled[length] = self.compiler(graph, tile, extent, length, 0)
+                self.compiled[length] = self.compiler(graph, tile, extent, length, None)
             if (compiled := self.compiled.get(length)) is not None:
                 return compiled(*tile)
             if self.code is None:

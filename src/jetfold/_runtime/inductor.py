@@ -99,7 +99,7 @@ def _warn_once(kind: str, message: str) -> None:
 
 
 def compile_with_inductor(
-    graph: Graph, examples: Sequence[Any], unit: int | None, n: int | None, owned: int
+    graph: Graph, examples: Sequence[Any], unit: int | None, n: int | None, owned: int | None
 ) -> Callable[..., Any] | None:
     """A function of the graph's inputs, or `None` if it is to run uncompiled."""
     if not _suits(graph):
@@ -117,7 +117,8 @@ def compile_with_inductor(
         ]
 
     key = key_of(graph, strides, unit, n, owned)
-    compiled = _torch.wrappers.restored(_torch.shelf.read(key), _EXTERNS)
+    tile, owned = owned is None, owned or 0
+    compiled = _torch.wrappers.restored(_torch.shelf.read(key), _EXTERNS, tile)
     if compiled is None:
         if any(x.device.type == "cpu" for x in graph.outputs) and not _torch.has_cpp_compiler():
             _warn_once("compiler", "found no working C++ compiler")
@@ -126,12 +127,12 @@ def compile_with_inductor(
         program = Code(graph, strides, unit, target="compiler", owned=owned, mm=_mm).function
         inputs = [x.detach().clone() for x in arranged(examples)]
         inputs = [_restrided(x, wanted) for x, wanted in zip(inputs, strides, strict=True)]
-        compiled = _compile(lambda *xs: program(n, *xs), inputs, key)
+        compiled = _compile(lambda *xs: program(n, *xs), inputs, key, tile)
     return None if compiled is None else _Compiled(compiled, arranged, owned)
 
 
 def _compile(
-    program: Callable[..., Any], inputs: list[Tensor], key: str | None
+    program: Callable[..., Any], inputs: list[Tensor], key: str | None, tile: bool
 ) -> Callable[..., Any] | None:
     """Also keeps the result under `key`, for later processes."""
     on_terminal, start = sys.stderr is not None and sys.stderr.isatty(), time.perf_counter()
@@ -149,7 +150,7 @@ def _compile(
             with _torch.loaded_programs() as loaded:
                 compiled = _torch.inductor_compile(module, inputs)
             if key is not None and len(loaded) == 1:
-                kept = _torch.wrappers.recorded(loaded[0], module, compiled, inputs, _EXTERNS)
+                kept = _torch.wrappers.recorded(loaded[0], module, compiled, inputs, _EXTERNS, tile)
                 if kept is not None:
                     record, compiled = kept
                     _torch.shelf.write(key, record)

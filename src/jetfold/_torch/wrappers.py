@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from jetfold._torch import shelf
+from jetfold._torch import shelf, workspace
 
 Function = Callable[..., Any]
 
@@ -49,15 +49,20 @@ def _kernel(file: str) -> Any:
     return importlib.util.module_from_spec(spec).kernel
 
 
-def restored(record: Any, externs: Mapping[str, Function]) -> Function | None:
-    """The function of the inputs, or `None` if there is no record or its kernels are gone."""
+def restored(record: Any, externs: Mapping[str, Function], tile: bool) -> Function | None:
+    """The function of the inputs, or `None` if there is no record or its kernels are gone.
+
+    The results of a `tile` hold only until this thread runs another.
+    """
     if record is None:
         return None
     try:
         kernels = {name: _kernel(file) for name, file in record["kernels"].items()}
         namespace = {**_names(externs), **record["constants"], **kernels}
-        exec(compile(record["source"], "<jetfold compiled program>", "exec"), namespace)
-        call, tables = namespace["call"], record["tables"]
+        source, tables = record["source"], record["tables"]
+        if (call := workspace.resident(source, namespace) if tile else None) is None:
+            exec(compile(source, "<jetfold compiled program>", "exec"), namespace)
+            call = namespace["call"]
     except Exception:
         return None
     return lambda *inputs: call(None, [*tables, *inputs])
@@ -86,6 +91,7 @@ def recorded(
     compiled: Function,
     inputs: Sequence[Any],
     externs: Mapping[str, Function],
+    tile: bool,
 ) -> tuple[dict[str, Any], Function] | None:
     """The record of `compiled`, made from `graph` as `module`, and the function that it restores.
 
@@ -95,7 +101,7 @@ def recorded(
         if (record := _record(module, externs)) is None:
             return None
         record["tables"] = [x for _, x in graph.named_buffers(remove_duplicate=False)]
-        if (function := restored(record, externs)) is None:
+        if (function := restored(record, externs, tile)) is None:
             return None
         for found, wanted in zip(function(*inputs), compiled(*inputs), strict=True):
             alike = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
