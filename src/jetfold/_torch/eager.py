@@ -258,12 +258,16 @@ def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
     return [op for op in found if _C._dispatch_has_kernel(op.name())]
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Enough entries of memory for a tensor with these strides, and at least one."""
+    return 1 + sum(max(n - 1, 0) * step for n, step in zip(shape, strides, strict=True))
+
+
 def restride(wrapper: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
     """Change the shape and strides of a wrapper tensor in place."""
     with Suspended(), _C._DisableTorchDispatch(), _C._PreserveDispatchKeyGuard():
         _C._set_meta_in_tls_dispatch_include(True)
-        span = 1 + sum(max(n - 1, 0) * step for n, step in zip(shape, strides, strict=True))
-        torch.ops.aten.resize_.default(wrapper, [span])
+        torch.ops.aten.resize_.default(wrapper, [span(shape, strides)])
         torch.ops.aten.as_strided_.default(wrapper, shape, strides, 0)
 
 

@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from jetfold._torch.eager import span
+
 SIZE = 128 << 20
 """Only the part that a program uses becomes memory. One that needs more allocates as it goes."""
 _LINE = 64
@@ -35,8 +37,7 @@ class _Buffer:
 
     @property
     def count(self) -> int:
-        steps = zip(self.shape, self.strides, strict=True)
-        return 1 + sum(max(size - 1, 0) * stride for size, stride in steps)
+        return span(self.shape, self.strides)
 
     @property
     def end(self) -> int:

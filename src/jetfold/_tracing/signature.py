@@ -138,19 +138,17 @@ def check_plain(tensor: torch.Tensor) -> None:
         raise unsupported(f"a {kind} tensor here", "Convert it to a dense tensor outside.")
 
 
-def _span(x: Meta) -> int:
-    return 1 + sum(max(n - 1, 0) * step for n, step in zip(x.shape, x.strides, strict=True))
-
-
 def _extent(x: Meta) -> int:
     """A column of a large tensor has few entries, but a probe would need all that lies between."""
-    return max(math.prod(x.shape), _span(x))
+    return max(math.prod(x.shape), _torch.span(x.shape, x.strides))
 
 
 def _zeros(like: Meta, meta: bool) -> torch.Tensor:
     if meta:
         return torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device="meta")
-    storage = torch.zeros(_span(like), dtype=like.dtype, device=like.device)
+    storage = torch.zeros(
+        _torch.span(like.shape, like.strides), dtype=like.dtype, device=like.device
+    )
     return storage.as_strided(like.shape, like.strides)
 
 
