@@ -18,11 +18,11 @@ from jetfold._runtime.layout import Strides
 from jetfold._runtime.limits import budget_on, device_of, refuse_if_too_large
 
 Compiler = Callable[
-    [Graph, Sequence[Any], int | None, int | None, int | None], Callable[..., Any] | None
+    [Graph, Sequence[Any], int | None, int | None, int, bool], Callable[..., Any] | None
 ]
-"""`(graph, example_inputs, unit, n, owned)` gives a function of the inputs, or declines.
+"""`(graph, example_inputs, unit, n, owned, tile)` gives a function of the inputs, or declines.
 
-`owned` is `None` for a tile, whose results may be written over when the next tile runs.
+The results of a `tile` may be written over when the next tile runs.
 """
 
 _TILES_TO_PACK = 4
@@ -87,7 +87,7 @@ class Loop:
         def kernel(length: int, *tile: Tensor) -> Any:
             graph, extent = self.body.graph, self.body.extent
             if self.compiler is not None and length == usual and length not in self.compiled:
-                self.compiled[length] = self.compiler(graph, tile, extent, length, None)
+                self.compiled[length] = self.compiler(graph, tile, extent, length, 0, True)
             if (compiled := self.compiled.get(length)) is not None:
                 return compiled(*tile)
             if self.code is None:
@@ -179,7 +179,7 @@ class Executable:
         _keep_freed_memory()
         graph, unit = self.outer(call), None if call.size is None else NOMINAL
         if self.compiler is not None and not tiled:
-            compiled = self.compiler(graph, tensors, unit, call.size, self.owned)
+            compiled = self.compiler(graph, tensors, unit, call.size, self.owned, False)
             if compiled is not None:
                 return lambda _, *args: compiled(*args)
         budget = self.budget if unit is None else None

@@ -99,7 +99,7 @@ def _warn_once(kind: str, message: str) -> None:
 
 
 def compile_with_inductor(
-    graph: Graph, examples: Sequence[Any], unit: int | None, n: int | None, owned: int | None
+    graph: Graph, examples: Sequence[Any], unit: int | None, n: int | None, owned: int, tile: bool
 ) -> Callable[..., Any] | None:
     """A function of the graph's inputs, or `None` if it is to run uncompiled."""
     if not _suits(graph):
@@ -116,8 +116,7 @@ def compile_with_inductor(
             for i, wanted in zip(used, strides, strict=True)
         ]
 
-    key = key_of(graph, strides, unit, n, owned)
-    tile, owned = owned is None, owned or 0
+    key = key_of(graph, strides, unit, n, owned, tile)
     compiled = _torch.wrappers.restored(_torch.shelf.read(key), _EXTERNS, tile)
     if compiled is None:
         if any(x.device.type == "cpu" for x in graph.outputs) and not _torch.has_cpp_compiler():
