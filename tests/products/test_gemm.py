@@ -34,17 +34,37 @@ def product(a, b, bias=None):
     return out
 
 
+def assert_exact_on_integers(rng, m, k, n):
+    a, b, bias = (scrambled(rng, shape, torch.float32) for shape in ((m, k), (k, n), (n,)))
+    for x in (a, b, bias):
+        x.as_strided([x.untyped_storage().nbytes() // 4], [1], 0).mul_(3).round_()
+    expected = a.double() @ b.double()
+    assert torch.equal(product(a, b).double(), expected)
+    assert torch.equal(product(a, b, bias).double(), expected + bias)
+
+
 def test_every_edge_and_layout_is_exact_on_integers():
     rng = random.Random(0)
     for _ in range(300):
         m, n = (rng.choice([rng.randint(1, 70), rng.randint(90, 330)]) for _ in range(2))
         k = rng.choice([rng.randint(1, 40), rng.randint(1, 400), 1024, 1025, 2100])
-        a, b, bias = (scrambled(rng, shape, torch.float32) for shape in ((m, k), (k, n), (n,)))
-        for x in (a, b, bias):
-            x.as_strided([x.untyped_storage().nbytes() // 4], [1], 0).mul_(3).round_()
-        expected = a.double() @ b.double()
-        assert torch.equal(product(a, b).double(), expected)
-        assert torch.equal(product(a, b, bias).double(), expected + bias)
+        assert_exact_on_integers(rng, m, k, n)
+
+
+@pytest.mark.parametrize(("k", "parts"), [(1024, 4), (2047, 4), (5003, 16), (40_001, 32)])
+def test_a_long_sum_is_exact_in_parts(k, parts):
+    rng = random.Random(k)
+    for _ in range(8):
+        m, n = rng.randint(1, 70), rng.randint(1, 64)
+        assert gemm._parts(m, k, n) == parts
+        assert_exact_on_integers(rng, m, k, n)
+
+
+def test_a_narrow_layers_gradient_suits_once_its_sum_is_long():
+    rows = torch.ones(512, 20)
+    assert gemm.suits(rows.t(), rows)
+    assert not gemm.suits(rows[1:].t(), rows[1:])
+    assert gemm._parts(512, 100_000, 512) == 1  # each part would hold a whole result
 
 
 def test_a_nan_stays_in_its_row_or_column():
@@ -53,8 +73,9 @@ def test_a_nan_stays_in_its_row_or_column():
     assert_close(product(a, b), a @ b, equal_nan=True)
 
 
-def test_the_result_depends_on_neither_the_threads_nor_other_callers(threads):
-    pairs = [(torch.randn(1300, 250).t(), torch.randn(1300, 300)) for _ in range(4)]
+@pytest.mark.parametrize(("m", "k", "n"), [(250, 1300, 300), (21, 9001, 30)])
+def test_the_result_depends_on_neither_the_threads_nor_other_callers(threads, m, k, n):
+    pairs = [(torch.randn(k, m).t(), torch.randn(k, n)) for _ in range(4)]
     expected = [product(*pair) for pair in pairs]
     for count in (1, 3, 16):
         threads(count)
@@ -68,7 +89,7 @@ def test_it_leaves_some_products_to_pytorch(threads):
     assert gemm.suits(a, a)
     assert not gemm.suits(a.double(), a.double())
     assert not gemm.suits(a, a[:, :1])
-    assert not gemm.suits(a[:20], a[:, :20])  # only the sum is long
+    assert not gemm.suits(a[:20], a[:, :20])  # work for one thread
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
         assert not gemm.suits(a, a)
 
@@ -96,14 +117,16 @@ def test_without_the_library_pytorch_runs_the_product(monkeypatch):
     assert_close(product(a, b, bias), a @ b + bias)
 
 
-def test_a_compiled_training_step_runs_on_it(products):
-    net, x = mlp([3, 70, 100, 1]).float(), torch.randn(150, 3)
+@pytest.mark.parametrize(("points", "first", "second"), [(150, 70, 100), (1100, 20, 24)])
+def test_a_compiled_training_step_runs_on_it(products, points, first, second):
+    net, x = mlp([3, first, second, 1]).float(), torch.randn(points, 3)
     loss = lambda x: vmap(laplacian(net))(x).square().mean()
     weights = [layer.weight for layer in net[::2]]
     (jitted := jit(loss))(x).backward()
     products.clear()  # compiling runs the program too
     found = torch.autograd.grad(jitted(x), weights)
-    assert sum(m * k * n for m, k, n in products if {70, 100} <= {m, k, n}) == 3 * 5 * 150 * 7000
+    hidden = sum(m * k * n for m, k, n in products if {first, second} <= {m, k, n})
+    assert hidden == 3 * 5 * points * first * second
     net.double()
     expected = torch.autograd.grad(loss(x.double()), weights)
     assert_close([g.double() for g in found], expected, rtol=1e-4, atol=1e-6)

@@ -170,22 +170,54 @@ void work(Matrix a, Matrix b, Matrix start, Matrix out, Size m, Size depth, Size
   }
 }
 
-}  // namespace
-
-// No size is zero. `bias` is null or contiguous, and `out` is contiguous.
-extern "C" void gemm(float* a, Size a_down, Size a_across, float* b, Size b_down, Size b_across,
-                     float* bias, float* out, Size m, Size k, Size n, Size threads) {
-  const Matrix left{a, a_down, a_across}, right{b, b_down, b_across}, result{out, n, 1};
+void product(Matrix a, Matrix b, float* bias, float* out, Size m, Size k, Size n, Size threads) {
+  const Matrix result{out, n, 1};
   // A strip of a transposed operand takes a cache line for each term.
-  const Size deepest = a_across == 1 ? DEEPEST : DEEPEST / 2;
+  const Size deepest = a.across == 1 ? DEEPEST : DEEPEST / 2;
   const Size depth = pieces(k, pieces(k, deepest)), passes = pieces(k, depth);
-  if (m * k * n < SERIAL) threads = 1;
   std::vector<Counter> counters(passes * threads);
 #pragma omp parallel num_threads(threads)
   for (Size pass = 0; pass < passes; pass++) {
     const Size done = pass * depth;
-    work(left.from(0, done), right.from(done, 0), pass ? result : Matrix{bias, 0, 1}, result, m,
+    work(a.from(0, done), b.from(done, 0), pass ? result : Matrix{bias, 0, 1}, result, m,
          std::min(depth, k - done), n, &counters[pass * threads], threads);
 #pragma omp barrier
   }
+}
+
+// The threads divide the terms of a long sum. In a weight's gradient those are the points, so each
+// thread reads the rows that it wrote, and not those in another core's cache.
+void product_in_parts(Matrix a, Matrix b, float* bias, float* out, Size m, Size k, Size n,
+                      Size threads, Size parts) {
+  const std::unique_ptr<float[]> sums(new float[parts * m * n]);
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp for schedule(static)
+    for (Size part = 0; part < parts; part++) {
+      const Size begin = k * part / parts, end = k * (part + 1) / parts;
+      product(a.from(0, begin), b.from(begin, 0), part ? nullptr : bias, &sums[part * m * n], m,
+              end - begin, n, 1);
+    }
+#pragma omp for schedule(static) nowait
+    for (Size i = 0; i < m * n; i += LANES) {
+      const __mmask16 mask = first(m * n - i);
+      __m512 total = _mm512_setzero_ps();
+      for (Size part = 0; part < parts; part++)
+        total = _mm512_add_ps(total, _mm512_maskz_loadu_ps(mask, &sums[part * m * n + i]));
+      _mm512_mask_storeu_ps(out + i, mask, total);
+    }
+  }
+}
+
+}  // namespace
+
+// No size is zero, and `parts` is at most k. `bias` is null or contiguous, and `out` is contiguous.
+extern "C" void gemm(float* a, Size a_down, Size a_across, float* b, Size b_down, Size b_across,
+                     float* bias, float* out, Size m, Size k, Size n, Size threads, Size parts) {
+  const Matrix left{a, a_down, a_across}, right{b, b_down, b_across};
+  if (m * k * n < SERIAL) threads = 1;
+  if (parts > 1)
+    product_in_parts(left, right, bias, out, m, k, n, threads, parts);
+  else
+    product(left, right, bias, out, m, k, n, threads);
 }

@@ -16,7 +16,9 @@ from jetfold import _torch
 from jetfold._products import kernels
 
 _JOB = (48, 64)
-"""The rows and columns of the least work that a thread takes. No thread shares a sum."""
+"""The rows and columns of the least work that a thread takes."""
+_PART, _MOST_PARTS = 256, 32
+"""The fewest terms in a part of a sum, and the most parts."""
 _LARGE = 128
 """Where the BLAS runs at its full rate, only a product with no shorter side gains, and only if its
 left operand need not be transposed."""
@@ -34,14 +36,25 @@ def _function() -> Callable[..., None] | None:
     if (library := build()()) is None:
         return None
     pointer, size = ctypes.c_void_p, ctypes.c_int64
-    signature = ctypes.CFUNCTYPE(None, *[pointer, size, size] * 2, pointer, pointer, *[size] * 4)
+    signature = ctypes.CFUNCTYPE(None, *[pointer, size, size] * 2, pointer, pointer, *[size] * 5)
     return signature(("gemm", library))
+
+
+def _jobs(m: int, n: int) -> int:
+    return -(-m // _JOB[0]) * -(-n // _JOB[1])
+
+
+@functools.lru_cache(1024)
+def _parts(m: int, k: int, n: int) -> int:
+    """How to cut the sums of a small result: by shape alone, so that any threads add alike."""
+    parts = min(1 << (k // _PART).bit_length() >> 1, _MOST_PARTS)
+    return parts if parts >= 2 * _jobs(m, n) else 1
 
 
 def suits(a: Tensor, b: Tensor) -> bool:
     """Whether `mm` can run `a @ b`, and gains by it."""
     (m, k), n = a.shape, b.shape[1]
-    jobs = -(-m // _JOB[0]) * -(-n // _JOB[1])
+    jobs = max(_jobs(m, n), _parts(m, k, n))
     best_case = min(m, k, n) >= _LARGE and a.stride(1) == 1
     return (
         kernels.avoids_blas(a.dtype, a.device, even_if_fast=best_case)
@@ -65,5 +78,6 @@ def mm(a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor) -> Tens
         *a.shape,
         b.shape[1],
         torch.get_num_threads(),
+        _parts(*a.shape, b.shape[1]),
     )
     return out
