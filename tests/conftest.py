@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import jetfold
-from jetfold._torch import shelf
+from jetfold._backends.inductor import disk_cache
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +17,7 @@ def seeded():
 def own_shelf(monkeypatch, tmp_path_factory):
     """A test finds only the compiled programs that it has kept itself."""
     folder = tmp_path_factory.getbasetemp() / uuid.uuid4().hex
-    monkeypatch.setattr(shelf, "_path", lambda key: folder / key)
+    monkeypatch.setattr(disk_cache, "_path", lambda key: folder / key)
     return folder
 
 

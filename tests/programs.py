@@ -10,12 +10,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import jetfold
-from jetfold._api.cache import new_trace
 from jetfold._api.jit import trace_call
+from jetfold._caches.programs import new_trace
+from jetfold._planner.search import Plan, plan
 from jetfold._runtime.executable import Call
 from jetfold._runtime.program import assumable, planned
 from jetfold._tracing.tape import build
-from jetfold._transforms.planner import Plan, plan
 
 SMOOTH = [
     torch.tanh,

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import jetfold
 from jetfold import _torch
+from jetfold._backends.inductor import private
 
 aten = torch.ops.aten
 SOURCE = Path(_torch.eager.__file__)
@@ -264,17 +265,17 @@ def test_a_traced_graph_keeps_its_assertions(fake):
         _torch.assert_all(x > 0, "negative")
         return x.sin()
 
-    module = _torch.to_fx(f, (torch.ones(2),), fake)
+    module = private.to_fx(f, (torch.ones(2),), fake)
     assert_close(module(torch.ones(2)), torch.ones(2).sin())
     with pytest.raises(RuntimeError, match="negative"):
         module(-torch.ones(2))
 
 
 def test_inductor_compiles_a_graph_on_its_own():
-    if not _torch.has_cpp_compiler():
+    if not private.has_cpp_compiler():
         pytest.skip("no C++ compiler")
     x = torch.ones(2, 2)
-    compiled = _torch.inductor_compile(_torch.to_fx(lambda t: (t @ t,), (x,)), [x])
+    compiled = private.inductor_compile(private.to_fx(lambda t: (t @ t,), (x,)), [x])
     assert_close(compiled(x)[0], x @ x)
 
 
@@ -283,8 +284,8 @@ def test_threads_start_once_for_many_sums_beside_a_short_axis(threads):
 
     threads(2)
     x = torch.randn(500, 20, 6)
-    module = _torch.to_fx(lambda t: (t.sin().sum(1),), (x,))
-    compiled, (code,) = run_and_get_code(_torch.inductor_compile, module, [x])
+    module = private.to_fx(lambda t: (t.sin().sum(1),), (x,))
+    compiled, (code,) = run_and_get_code(private.inductor_compile, module, [x])
     assert_close(compiled(x)[0], x.sin().sum(1))
     assert re.search(r"#pragma omp for\s+for\(int64_t x0=", code)
 

@@ -8,7 +8,6 @@ with _collector.paused():
     from jetfold import sparse
     from jetfold._api.closures import linearize, vjp
     from jetfold._api.derivatives import grad, grad_and_value, hessian, jacfwd, jacrev, jvp
-    from jetfold._api.engine import install as _install
     from jetfold._api.inspection import explain, make_fx
     from jetfold._api.jit import jit
     from jetfold._api.mapping import vmap
@@ -20,6 +19,7 @@ with _collector.paused():
         laplacian,
         vhp,
     )
+    from jetfold._api.redirects import install as _install
     from jetfold._config import config
     from jetfold._errors import FallbackWarning, UnsupportedError
     from jetfold._products.matmul import matmul

@@ -7,9 +7,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import jetfold
+from jetfold._backends.inductor import compile
 from jetfold._bench.models import attention, resnet
 from jetfold._bench.workloads import retracing
-from jetfold._runtime import inductor
 
 
 def gradient_of(model):
@@ -77,7 +77,7 @@ def test_per_sample_convolutions_are_not_split_into_groups():
 
 
 def test_jit_does_not_compile_a_graph_of_heavy_kernels(monkeypatch):
-    monkeypatch.setattr(inductor, "Code", lambda *_, **__: pytest.fail("it was compiled"))
+    monkeypatch.setattr(compile, "Code", lambda *_, **__: pytest.fail("it was compiled"))
     w, x = torch.randn(700, 700) / 30, torch.randn(700, 700)
     gradient = jetfold.grad(lambda w: (x @ w @ w).relu().sum())
     assert_close(jetfold.jit(gradient)(w), gradient(w))

@@ -15,8 +15,9 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 from jetfold._errors import UnsupportedError
-from jetfold._products import pattern as patterns
-from jetfold._products import sparse_autograd, sparse_kernels
+from jetfold._kernels.sparse import pattern as patterns
+from jetfold._kernels.sparse import products
+from jetfold._products import sparse_autograd
 from jetfold.sparse import sampled_addmm, sddmm, spmm
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR|CSC|BSR|invariant)")
@@ -31,7 +32,7 @@ def randn(*shape, dtype=torch.float64):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128])
 @pytest.mark.parametrize("group", [60, 1 << 20])
 def test_values_and_gradients_match_dense_products(layout, dtype, group, monkeypatch):
-    monkeypatch.setattr(sparse_kernels, "_GROUP_ELEMENTS", group)
+    monkeypatch.setattr(products, "_GROUP_ELEMENTS", group)
     rng = random.Random(0)
     for seed in range(60):
         m, n, k = (rng.choice([1, 2, 3, 5, 17] * 4 + [0]) for _ in range(3))

@@ -12,21 +12,21 @@ from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._api import arguments
 from jetfold._api.arguments import Function
-from jetfold._api.cache import new_trace, program_for, traced
 from jetfold._api.derivatives import Recorded, record
+from jetfold._autodiff.forward import push
+from jetfold._autodiff.reverse import pull
+from jetfold._caches.programs import new_trace, program_for, traced
 from jetfold._config import config
 from jetfold._graph import Graph, Node, ancestors, leaf, substitute
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.executable import Call, Executable
-from jetfold._runtime.memory import nbytes
 from jetfold._runtime.program import Program
 from jetfold._runtime.residuals import residuals, resumed
+from jetfold._schedule.order import nbytes
 from jetfold._tracing import tape
 from jetfold._tracing.placeholder import escaped, placeholder
 from jetfold._tracing.session import Session, unflatten
 from jetfold._tracing.trace import Trace
-from jetfold._transforms.forward import push
-from jetfold._transforms.reverse import pull
 
 LinearMap = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 

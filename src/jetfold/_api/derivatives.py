@@ -10,16 +10,16 @@ from torch import Tensor
 from jetfold import _torch
 from jetfold._api import arguments
 from jetfold._api.arguments import Argnums, Function, wraps
-from jetfold._api.cache import traced
 from jetfold._api.mapping import check_randomness, vmap
+from jetfold._autodiff.staged import JACOBIAN, PULL, PUSH
+from jetfold._caches.programs import traced
 from jetfold._graph import Primitive, Type
 from jetfold._tracing import tape
-from jetfold._tracing.mutation import write
+from jetfold._tracing.aliasing.mutation import write
+from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.placeholder import placeholder
 from jetfold._tracing.session import flatten, unflatten
 from jetfold._tracing.trace import Trace
-from jetfold._tracing.views import Ref
-from jetfold._transforms.staged import JACOBIAN, PULL, PUSH
 
 
 class Recorded(NamedTuple):

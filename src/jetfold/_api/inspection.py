@@ -8,22 +8,23 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._api.arguments import Function, wraps
-from jetfold._api.cache import new_trace, run_only
 from jetfold._api.jit import trace_call
+from jetfold._backends.inductor import private
+from jetfold._backends.python import Code
+from jetfold._caches.programs import new_trace, run_only
 from jetfold._errors import UnsupportedError, unsupported
 from jetfold._graph import Graph, ancestors, is_tagged, measure
+from jetfold._planner.search import Plan, plan
 from jetfold._rewrites.markers import drop_markers
-from jetfold._runtime import memory
-from jetfold._runtime.codegen import Code
 from jetfold._runtime.executable import Call, Loop, strides_of
 from jetfold._runtime.program import Program, assumable, planned
-from jetfold._runtime.tile_sizes import tiles
-from jetfold._runtime.tiling import LOOP
+from jetfold._schedule import order
+from jetfold._schedule.tile_sizes import tiles
+from jetfold._schedule.tiling import LOOP
+from jetfold._targets.cost import flops
 from jetfold._tracing import sparse
 from jetfold._tracing.session import Session, unflatten
 from jetfold._tracing.tape import Job, build
-from jetfold._transforms.cost import flops
-from jetfold._transforms.planner import Plan, plan
 
 
 def _trace(
@@ -83,7 +84,7 @@ def make_fx(f: Function, tracing_mode: str = "real") -> Function:
         if not fake and tracing_mode == "fake":
             raise unsupported("tracing_mode='fake' with a fallback or a custom rule", "Use 'real'.")
         with torch.no_grad():
-            module = _torch.to_fx(program, args, fake)
+            module = private.to_fx(program, args, fake)
         module.graph.eliminate_dead_code()
         module.recompile()
         module.register_forward_pre_hook(_Constants(args))
@@ -182,9 +183,9 @@ def _listing(program: Program, job: Job, call: Call) -> tuple[list[str], list[Co
             code.source,
         ]
         weigh = lambda size: size / code.unit * lengths[0] if is_tagged(size) else size  # noqa: B023
-        tile_peak = max(tile_peak, memory.peak(code.order, code.outputs, weigh))
+        tile_peak = max(tile_peak, order.peak(code.order, code.outputs, weigh))
         codes.append(code)
-    return lines, codes, memory.peak(codes[0].order, codes[0].outputs) + tile_peak
+    return lines, codes, order.peak(codes[0].order, codes[0].outputs) + tile_peak
 
 
 def _saved_bytes(program: Program, job: Job, call: Call) -> int:
@@ -193,4 +194,4 @@ def _saved_bytes(program: Program, job: Job, call: Call) -> int:
         return 0
     bridge = program.bridge(wanted)
     kept = bridge.kept(bridge.policy(call)) if bridge.pullbacks else []
-    return sum(measure(memory.nbytes(node.type)) for nodes in kept for node in nodes)
+    return sum(measure(order.nbytes(node.type)) for nodes in kept for node in nodes)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._api.arguments import Function, wraps
-from jetfold._api.cache import new_trace, program_for, run_only
-from jetfold._api.guards import Guards, describe
-from jetfold._api.surroundings import Surroundings, read, watching_modules
+from jetfold._backends.inductor.compile import compile_with_inductor
+from jetfold._caches.guards import Guards, describe
+from jetfold._caches.programs import new_trace, program_for, run_only
+from jetfold._caches.reachable import Surroundings, read, watching_modules
 from jetfold._config import config
 from jetfold._runtime.executable import Call
-from jetfold._runtime.inductor import compile_with_inductor
 from jetfold._tracing import sparse
 from jetfold._tracing.session import Session
 from jetfold._tracing.sparse.tensor import split

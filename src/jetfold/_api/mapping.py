@@ -7,17 +7,17 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._api.arguments import Function, check_chunk_size, wraps
-from jetfold._api.cache import traced
+from jetfold._caches.programs import traced
 from jetfold._errors import unsupported
 from jetfold._tracing import sparse
+from jetfold._tracing.aliasing.mutation import check_not_leaf, write
+from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.batches import sample, stack
-from jetfold._tracing.chunks import ChunkedDraws
-from jetfold._tracing.mutation import check_not_leaf, write
 from jetfold._tracing.placeholder import placeholder
+from jetfold._tracing.random.chunked_rng import ChunkedDraws
 from jetfold._tracing.session import flatten, unflatten
 from jetfold._tracing.tape import dense
 from jetfold._tracing.trace import Trace
-from jetfold._tracing.views import Ref
 
 
 def check_randomness(randomness: str) -> None:

@@ -8,9 +8,9 @@ from torch import Tensor
 from jetfold import _torch
 from jetfold._api import arguments
 from jetfold._api.arguments import Argnums, Function, wraps
-from jetfold._api.cache import traced
 from jetfold._api.closures import vjp
 from jetfold._api.derivatives import grad_and_value, hessian, jacfwd, jvp
+from jetfold._caches.programs import traced
 from jetfold._tracing.session import flatten, unflatten
 
 

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from jetfold import _torch
+from jetfold._kernels.sparse.pattern import Pattern, pattern_of, stacked
 from jetfold._products import sparse_autograd as autograd
 from jetfold._products import sparse_checks as checks
-from jetfold._products.pattern import Pattern, pattern_of, stacked
 from jetfold._tracing.sparse import products as traced
 
 

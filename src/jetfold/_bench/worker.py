@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.profiler import ProfilerActivity
 
-from jetfold import _torch
+from jetfold._backends.inductor import disk_cache
 from jetfold._bench import registry
 from jetfold._bench.agreement import quantities
 from jetfold._bench.errors import describe
@@ -120,7 +120,7 @@ def _set_up_process(settings: Settings) -> None:
     os.dup2(2, 1)  # what a workload prints stays out of the report
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
     warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-    _torch.shelf.consulted = False  # or peak memory would hang on what earlier runs have left
+    disk_cache.consulted = False  # or peak memory would hang on what earlier runs have left
     torch.set_num_threads(settings.num_threads)
     torch.set_num_interop_threads(settings.num_threads)
     if settings.device != "cpu":

@@ -1,6 +1,5 @@
 """The immutable, typed, stride-free graph that every later stage reads and writes."""
 
-from jetfold._graph.extent import NOMINAL, TAG, is_tagged, measure
 from jetfold._graph.node import (
     LEAF,
     OPERATORS,
@@ -14,11 +13,13 @@ from jetfold._graph.node import (
     source,
 )
 from jetfold._graph.primitive import ALL, Nodes, Primitive, Tangents
+from jetfold._graph.size import NOMINAL, TAG, is_tagged, measure
 from jetfold._graph.walk import (
     ancestors,
     between,
     carry_over,
     consumers,
+    owner,
     rebuild,
     rewrite,
     substitute,
@@ -46,6 +47,7 @@ __all__ = [
     "is_tagged",
     "leaf",
     "measure",
+    "owner",
     "rebuild",
     "rewrite",
     "source",

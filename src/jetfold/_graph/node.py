@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jetfold._graph.extent import TAG, measure
 from jetfold._graph.primitive import Primitive
+from jetfold._graph.size import TAG, measure
 
 Shape = tuple[int, ...]
 Number = bool | int | float | complex

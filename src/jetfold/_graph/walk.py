@@ -89,3 +89,10 @@ def substitute(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> li
         source.line = node.line
         done[node] = rebuild(node, [done.get(arg, arg) for arg in node.args])
     return [done.get(node, node) for node in outputs]
+
+
+def owner(node: Node) -> Node:
+    """The node whose memory a view shows."""
+    while node.op.view and node.op is not PART:
+        node = node.args[0]
+    return node

@@ -7,9 +7,9 @@ import math
 from typing import Any
 
 from jetfold import _primitives as p
+from jetfold._autodiff.fused import vjp_of
 from jetfold._graph import Node, Number, Shape
 from jetfold._lowerings.registry import LOWERINGS, aten, lowering
-from jetfold._transforms.fused import vjp_of
 
 
 def _pulled(forward: Any, cotangent: Node, x: Node, *args: Any, **kwargs: Any) -> Node:

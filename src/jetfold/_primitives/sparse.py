@@ -2,7 +2,7 @@
 
 Dense operands are `[*extra, *leading, ...]`, where the index tensors have the axes `leading` too
 and all of `extra` share one pattern. The parameter `shape` is the rest of the sparse tensor's
-shape. See `_products/pattern.py`.
+shape. See `_kernels/sparse/pattern.py`.
 """
 
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import torch
 
 from jetfold._graph import Node, Nodes, Primitive, Shape, Tangents, Type
+from jetfold._kernels.sparse import operators
 from jetfold._primitives.elementwise import conj
 from jetfold._primitives.shape import all_mapped, move
 from jetfold._primitives.slicing import resized
-from jetfold._products import sparse_ops
 
 
 def _leading_rank(indices: Nodes) -> int:
@@ -46,7 +46,7 @@ SDDMM: Primitive = Primitive(
     lambda left, right, *indices, shape: left.type.with_shape(
         (*left.shape[: -len(shape)], indices[-1].shape[-1])
     ),
-    lambda left, right, *indices, shape: sparse_ops.sddmm(indices, shape, left, right),
+    lambda left, right, *indices, shape: operators.sddmm(indices, shape, left, right),
     linear=((0,), (1,)),
     transpose=_transpose_sddmm,
     batch=_batch_product,
@@ -75,7 +75,7 @@ SPMM: Primitive = Primitive(
     lambda values, dense, *indices, shape, transposed: dense.type.with_shape(
         resized(dense.shape, dense.ndim - 2, shape[-1 if transposed else -2])
     ),
-    lambda values, dense, *indices, shape, transposed: sparse_ops.spmm(
+    lambda values, dense, *indices, shape, transposed: operators.spmm(
         indices, shape, values, dense, transposed
     ),
     linear=((0,), (1,)),
@@ -96,7 +96,7 @@ def _infer_positions(*indices: Node, shape: Shape) -> Type:
 POSITIONS: Primitive = Primitive(
     "positions",
     _infer_positions,
-    lambda *indices, shape: sparse_ops.positions(indices, shape),
+    lambda *indices, shape: operators.positions(indices, shape),
     batch=lambda node, args, mapped, size: POSITIONS(
         *all_mapped(args, mapped, size), **node.params
     ),

@@ -1,1 +1,1 @@
-"""Dense and sparse matrix products: the contraction planner, its kernels, and eager calls."""
+"""The eager matrix products, dense and sparse."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from jetfold import _torch
-from jetfold._products import kernels
-from jetfold._products.planner import Fold, Labels, Operand, Route, plan
+from jetfold._kernels import dense
+from jetfold._kernels.routes import Fold, Labels, Operand, Route, plan
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -130,7 +130,7 @@ def planned_kernel(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _fastest_kernel(a: Tensor, b: Tensor) -> Tensor:
-    return kernels.mm(a, b) if a.ndim == 2 else kernels.bmm(a, b)
+    return dense.mm(a, b) if a.ndim == 2 else dense.bmm(a, b)
 
 
 def _repeats(tensor: Tensor) -> bool:

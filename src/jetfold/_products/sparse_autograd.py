@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from jetfold import _torch
-from jetfold._products import sparse_kernels, sparse_ops
-from jetfold._products.pattern import (
+from jetfold._kernels.sparse import operators, products
+from jetfold._kernels.sparse.pattern import (
     Indices,
     Pattern,
     Shape,
@@ -30,14 +30,14 @@ def indices_of(matrix: Tensor) -> Indices:
 
 def sddmm(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     if _torch.is_batched_grad(left) or _torch.is_batched_grad(right):
-        return sparse_ops.sddmm(pattern.indices, _trailing(pattern), left, right)
+        return operators.sddmm(pattern.indices, _trailing(pattern), left, right)
     values: Tensor = _Sddmm.apply(pattern, left, right)  # type: ignore[no-untyped-call]
     return values
 
 
 def spmm(pattern: Pattern, values: Tensor, dense: Tensor, transposed: bool = False) -> Tensor:
     if _torch.is_batched_grad(values) or _torch.is_batched_grad(dense):
-        return sparse_ops.spmm(pattern.indices, _trailing(pattern), values, dense, transposed)
+        return operators.spmm(pattern.indices, _trailing(pattern), values, dense, transposed)
     product: Tensor = _Spmm.apply(pattern, values, dense, transposed)  # type: ignore[no-untyped-call]
     return product
 
@@ -130,7 +130,7 @@ class _Sddmm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
         _save(ctx, pattern, left, right, at=1)
-        return sparse_kernels.sddmm(pattern, left, right)
+        return products.sddmm(pattern, left, right)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -144,7 +144,7 @@ class _Spmm(torch.autograd.Function):
     ) -> Tensor:
         _save(ctx, pattern, values, dense, at=1)
         ctx.transposed = transposed
-        return sparse_kernels.spmm(pattern, values, dense, transposed)
+        return products.spmm(pattern, values, dense, transposed)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -152,7 +152,7 @@ class _Spmm(torch.autograd.Function):
 
 
 def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _save(ctx, sparse_ops.pattern_from(*inputs[:3]), inputs[3], inputs[4], at=3)
+    _save(ctx, operators.pattern_from(*inputs[:3]), inputs[3], inputs[4], at=3)
     ctx.transposed = any(inputs[5:])
 
 
@@ -178,7 +178,7 @@ class _Assemble(torch.autograd.Function):
         remember(indices, pattern)
         values = values.detach().clone(memory_format=torch.contiguous_format)
         if pattern.is_csr:
-            return sparse_kernels.csr_tensor(indices[0], indices[1], values, pattern.shape)
+            return products.csr_tensor(indices[0], indices[1], values, pattern.shape)
         return torch.sparse_coo_tensor(
             indices[0], values, pattern.shape, check_invariants=False, is_coalesced=coalesced
         )

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._errors import unsupported
-from jetfold._products.pattern import Shape
+from jetfold._kernels.sparse.pattern import Shape
 
 
 def check_sparse(where: str, name: str, matrix: Tensor) -> None:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from jetfold._autodiff.opaque import CUSTOM, custom_results
 from jetfold._graph import Node, Nodes, ancestors, rewrite
 from jetfold._primitives import KNOWN, MARKERS, VARIABLE, WEAK
-from jetfold._transforms.opaque import CUSTOM, custom_results
 
 
 def drop_variables(outputs: Nodes) -> list[Node]:

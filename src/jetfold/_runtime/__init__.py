@@ -1,1 +1,1 @@
-"""From a graph to running code: order, layouts, tiles, buffers, and the bridge to autograd."""
+"""Running a planned program, and joining it to autograd."""

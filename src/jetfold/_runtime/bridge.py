@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from jetfold import _primitives as p
+from jetfold._autodiff.reverse import pull
 from jetfold._graph import Graph, Node, ancestors, leaf
 from jetfold._rewrites.markers import drop_markers
-from jetfold._runtime import memory
 from jetfold._runtime.backward import Backward, Flags
 from jetfold._runtime.executable import Call, Executable
 from jetfold._runtime.residuals import Group, residuals, resumed
-from jetfold._transforms.reverse import pull
+from jetfold._schedule import order
 
 if TYPE_CHECKING:
     from jetfold._runtime.program import Program
@@ -112,7 +112,7 @@ class Bridge:
     @functools.cached_property
     def _residual_sizes(self) -> list[int]:
         nodes = {node for pullback in self.pullbacks for node in pullback.residuals}
-        sizes = [memory.nbytes(node.type) for node in nodes]
+        sizes = [order.nbytes(node.type) for node in nodes]
         tagged = sum(size for size, node in zip(sizes, nodes, strict=True) if node.tagged)
         return [tagged, sum(sizes) - tagged]
 

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
+from jetfold._backends.python import Code
 from jetfold._config import config
 from jetfold._graph import NOMINAL, TAG, Graph, ancestors, consumers, is_tagged
-from jetfold._products import kernels
-from jetfold._runtime import memory, tile_sizes, tiling
-from jetfold._runtime.codegen import Code
-from jetfold._runtime.layout import Strides
-from jetfold._runtime.limits import budget_on, device_of, refuse_if_too_large
+from jetfold._kernels import dense
+from jetfold._schedule import order, tile_sizes, tiling
+from jetfold._schedule.layout import Strides
+from jetfold._targets.limits import budget_on, device_of, refuse_if_too_large
 
 Compiler = Callable[
     [Graph, Sequence[Any], int | None, int | None, int, bool], Callable[..., Any] | None
@@ -95,7 +95,7 @@ class Loop:
             return self.code.function(length, *tile)
 
         packing = len(tiles) >= _TILES_TO_PACK and self.compiled.get(usual) is None
-        with kernels.reusing(self._shared(operands) if packing else ()):
+        with dense.reusing(self._shared(operands) if packing else ()):
             return tiling.run_loop(self.body, operands, tiles, kernel)
 
     def _shared(self, operands: Sequence[Tensor]) -> list[Tensor]:
@@ -188,7 +188,7 @@ class Executable:
 
     def _refuse_the_impossible(self, call: Call) -> None:
         for node in self.graph.outputs:
-            refuse_if_too_large(node, call.weigh(memory.nbytes(node.type)))
+            refuse_if_too_large(node, call.weigh(order.nbytes(node.type)))
         for node in self.nodes:
-            refuse_if_too_large(node, 0 if node.tagged else memory.allocation(node))
+            refuse_if_too_large(node, 0 if node.tagged else order.allocation(node))
         self._largest_call = call.size or 0

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from jetfold._graph import Graph, Node
+from jetfold._planner.search import Plan, as_written, plan
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.backward import all_finite, attach
 from jetfold._runtime.bridge import Bridge
 from jetfold._runtime.executable import Call, Compiler, Executable
 from jetfold._runtime.residuals import groups, touched_by_kinks
-from jetfold._transforms.planner import Plan, as_written, plan
 
 
 def compile_graph(

@@ -4,8 +4,18 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from jetfold import _primitives as p
-from jetfold._graph import LEAF, PART, Graph, Node, Nodes, ancestors, between, leaf, substitute
-from jetfold._runtime.memory import owner
+from jetfold._graph import (
+    LEAF,
+    PART,
+    Graph,
+    Node,
+    Nodes,
+    ancestors,
+    between,
+    leaf,
+    owner,
+    substitute,
+)
 
 
 def residuals(forward: Nodes, later: Nodes) -> list[Node]:

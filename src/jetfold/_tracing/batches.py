@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from jetfold import _torch
+from jetfold._autodiff.staged import MAPPED
 from jetfold._graph import NOMINAL
 from jetfold._tracing import tape
+from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.placeholder import Placeholder, placeholder
 from jetfold._tracing.trace import Level, Trace
-from jetfold._tracing.views import Ref
-from jetfold._transforms.staged import MAPPED
 
 
 def sample(trace: Trace, level: Level, stacked: Tensor) -> Placeholder:

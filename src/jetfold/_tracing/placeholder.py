@@ -12,7 +12,7 @@ from jetfold._errors import AddressError, unsupported, user_line
 from jetfold._tracing.tape import ALIAS, Input
 
 if TYPE_CHECKING:
-    from jetfold._tracing.views import Ref
+    from jetfold._tracing.aliasing.views import Ref
 
 
 class _Node:

@@ -11,16 +11,17 @@ from torch import Tensor, nn
 from jetfold import _lowerings, _torch
 from jetfold._errors import unsupported
 from jetfold._tracing import sparse
+from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.placeholder import Placeholder
 from jetfold._tracing.tape import ALIAS, EXTERNAL, FAILURES, Job, Tape, dense
 from jetfold._tracing.trace import Trace, index_lowerings
-from jetfold._tracing.views import Ref
 
 
 @functools.cache
 def _prepare() -> tuple[Any, Any]:
     """The two modes. The first trace loads them and the rules, so `import jetfold` stays quick."""
-    from jetfold._tracing import custom, dispatch, functions
+    from jetfold._tracing.intercept import dispatch, functions
+    from jetfold._tracing.user_rules import custom
 
     _lowerings.load()
     index_lowerings()

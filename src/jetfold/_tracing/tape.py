@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from jetfold import _primitives as p
+from jetfold._autodiff.staged import ELEMENT, MAPPED
 from jetfold._graph import NOMINAL, Graph, Node, Primitive, Shape, Type, leaf, source, substitute
-from jetfold._transforms.staged import ELEMENT, MAPPED
 
 AUTOGRAD = 1
 """A value's flag for PyTorch's own autograd, which is a reverse level around all of ours."""

@@ -12,14 +12,14 @@ from jetfold import _torch
 from jetfold._errors import BatchedValueError, unsupported, user_line
 from jetfold._lowerings.registry import LOWERINGS
 from jetfold._tracing import tape
-from jetfold._tracing.chunks import ChunkedDraws
-from jetfold._tracing.fallback import announce, fallback
-from jetfold._tracing.outside import Outside
+from jetfold._tracing.aliasing.captured import Outside
+from jetfold._tracing.aliasing.views import Ref
+from jetfold._tracing.intercept.fallback import announce, fallback
 from jetfold._tracing.placeholder import Placeholder, escaped, placeholder
+from jetfold._tracing.random.chunked_rng import ChunkedDraws
 from jetfold._tracing.signature import Signature, application_of, lowered
 from jetfold._tracing.tape import AUTOGRAD, EXTERNAL, NUMBERS, Entry, Input, Job, Meta, Step
 from jetfold._tracing.values import Values
-from jetfold._tracing.views import Ref
 
 _signatures: dict[tuple[Any, ...], Signature | None] = {}
 _numbers: dict[int, tuple[int, ...]] = {}

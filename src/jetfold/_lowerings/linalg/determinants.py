@@ -13,11 +13,11 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
+from jetfold._autodiff.fused import fused
 from jetfold._graph import Node, Tangents, Type
 from jetfold._lowerings.linalg import matrices as m
 from jetfold._lowerings.linalg.lu import INVERSE, factored, inverse_kernel
 from jetfold._lowerings.registry import aten, lowering
-from jetfold._transforms.fused import fused
 
 
 def _pairing(a: Node, b: Node) -> Node:

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._graph import Node
-from jetfold._lowerings.activations import SIGMOID
 from jetfold._lowerings.losses.reduction import NONE, reduced, weighted
+from jetfold._lowerings.pointwise.activations import SIGMOID
+from jetfold._lowerings.pointwise.special import LOG1P, LOGSIGMOID
 from jetfold._lowerings.promotion import promote, widened
 from jetfold._lowerings.registry import aten, lowering
-from jetfold._lowerings.special import LOG1P, LOGSIGMOID
 
 _SMALLEST_VARIANCE, _SMALLEST_LOG = 1e-12, -100
 """PyTorch's bounds, which keep the loss and its gradient finite at probabilities of 0 and 1."""

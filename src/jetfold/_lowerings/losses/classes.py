@@ -6,11 +6,11 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import Node
-from jetfold._lowerings.indexing import position
+from jetfold._lowerings.indexing.indexing import position
 from jetfold._lowerings.losses.reduction import NONE, reduced, weighted
 from jetfold._lowerings.promotion import widened
+from jetfold._lowerings.reductions.softmax import log_softmax
 from jetfold._lowerings.registry import aten, lowering, replacement
-from jetfold._lowerings.softmax import log_softmax
 
 
 def _class_axis(x: Node) -> int:

@@ -17,13 +17,13 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
+from jetfold._autodiff.fused import fused, vjp_of
 from jetfold._graph import Node, Primitive, Tangents
-from jetfold._lowerings.indexing import counting, position
-from jetfold._lowerings.padding import pad
+from jetfold._lowerings.indexing.indexing import counting, position
+from jetfold._lowerings.movement.padding import pad
 from jetfold._lowerings.promotion import widened
+from jetfold._lowerings.reductions.softmax import logsumexp
 from jetfold._lowerings.registry import aten, decomposition, emit, require
-from jetfold._lowerings.softmax import logsumexp
-from jetfold._transforms.fused import fused, vjp_of
 
 _IMPOSSIBLE = -1e30
 """Stands for log 0. With -∞, the weights among states that no path reaches would be NaN."""

@@ -2,10 +2,10 @@
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Shape
-from jetfold._lowerings.indexing import counting, position, with_axis
+from jetfold._lowerings.indexing.indexing import counting, position, with_axis
+from jetfold._lowerings.indexing.scatter import scatter_reduce, tally
 from jetfold._lowerings.losses.reduction import reduced, weighted
 from jetfold._lowerings.registry import aten, lowering
-from jetfold._lowerings.scatter import scatter_reduce, tally
 
 
 def _as_rows(x: Node) -> Node:

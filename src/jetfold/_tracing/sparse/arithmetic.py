@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jetfold._products.pattern import ravel
+from jetfold._kernels.sparse.pattern import ravel
 from jetfold._tracing.sparse.calls import rule
 from jetfold._tracing.sparse.conversions import stored_indices, to_coo, to_csr, to_dense
 from jetfold._tracing.sparse.tensor import (

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jetfold._products.pattern import ravel
+from jetfold._kernels.sparse.pattern import ravel
 from jetfold._tracing.sparse.calls import Rule, constructor, rule
 from jetfold._tracing.sparse.tensor import (
     Structure,

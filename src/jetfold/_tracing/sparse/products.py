@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from jetfold import _torch
+from jetfold._kernels.sparse import operators
 from jetfold._products import sparse_checks as checks
-from jetfold._products import sparse_ops
 from jetfold._products.matmul import autocast
 from jetfold._tracing.sparse.calls import rule
 from jetfold._tracing.sparse.conversions import transpose
@@ -23,7 +23,7 @@ def spmm(pattern: Tensor, values: Tensor, dense: Tensor, where: str = "spmm") ->
     matrix = lift(pattern, differentiable=False)
     indices, shape, transposed, _ = matrix.structure
     values, dense = checks.weights_and_rows(where, matrix, values, dense)
-    return sparse_ops.spmm(indices, shape, values, dense, transposed)
+    return operators.spmm(indices, shape, values, dense, transposed)
 
 
 def sampled_addmm(
@@ -39,7 +39,7 @@ def sampled_addmm(
 def _sample(structure: Structure, left: Tensor, right: Tensor) -> Tensor:
     if structure.transposed:
         left, right = right, left
-    return sparse_ops.sddmm(structure.indices, structure.shape, left, right)
+    return operators.sddmm(structure.indices, structure.shape, left, right)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._errors import unsupported
-from jetfold._products import sparse_autograd, sparse_ops
-from jetfold._products.pattern import Indices, Shape, leading_rank, pattern_of, ravel, stacked
+from jetfold._kernels.sparse import operators
+from jetfold._kernels.sparse.pattern import Indices, Shape, leading_rank, pattern_of, ravel, stacked
+from jetfold._products import sparse_autograd
 from jetfold._tracing.placeholder import Placeholder, escaped
 
 LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
@@ -43,7 +44,7 @@ class Structure(NamedTuple):
 
     def positions(self) -> tuple[Tensor, ...]:
         """Each entry's checked index along every axis, shaped like the values."""
-        *batch, i, j = sparse_ops.positions(self.indices, self.shape).unbind(-2)
+        *batch, i, j = operators.positions(self.indices, self.shape).unbind(-2)
         for axis in reversed(range(i.ndim - 1)):
             items = torch.arange(i.shape[axis], device=i.device)
             batch.insert(0, items.view(-1, *[1] * (i.ndim - 1 - axis)).expand(i.shape))

@@ -1,0 +1,1 @@
+"""Derivatives and batching of graphs, exactly as the user nested them."""

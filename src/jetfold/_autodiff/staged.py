@@ -1,0 +1,156 @@
+"""Transforms as nodes, which stay in the graph until the planner has seen how they nest.
+
+Each takes `count` outputs, then its sources, then any vectors. A source is a `VARIABLE`, or for
+`MAPPED` an `ELEMENT`. `literal` expands a node just as it was written.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jetfold._autodiff.batching import batch
+from jetfold._autodiff.forward import push
+from jetfold._autodiff.reverse import pull
+from jetfold._graph import (
+    PART,
+    TAG,
+    Node,
+    Nodes,
+    Primitive,
+    Type,
+    ancestors,
+    between,
+    is_tagged,
+    leaf,
+    measure,
+    rebuild,
+)
+from jetfold._primitives import (
+    BASIS,
+    JOIN,
+    SPLIT,
+    convert,
+    eq,
+    full,
+    iota,
+    move,
+    or_zeros,
+    reshape,
+    unsqueeze,
+)
+
+ELEMENT = Primitive("element", lambda x, name: x.type.with_shape(x.shape[1:]), None)
+"""One sample along the first axis."""
+
+MAPPED = Primitive(
+    "mapped",
+    lambda *args, count, size, tiled: [y.type.with_shape((size, *y.shape)) for y in args[:count]],
+    None,
+)
+PUSH = Primitive("push", lambda *args, count: [y.type for y in args[:count]], None)
+PULL = Primitive("pull", lambda *args, count: [x.type for x in args[count:-count]], None)
+
+
+def _jacobian_types(*args: Node, count: int, forward: bool, tiled: bool) -> list[Type]:
+    return [
+        (y if forward else x).type.with_shape(y.shape + x.shape)
+        for y in args[:count]
+        for x in args[count:]
+    ]
+
+
+JACOBIAN = Primitive("jacobian", _jacobian_types, None)
+"""One block for each output and variable, the variables varying fastest."""
+
+STAGED = frozenset({MAPPED, PUSH, PULL, JACOBIAN})
+
+
+def literal(node: Node, args: Nodes) -> list[Node]:
+    """The results of a staged node, given arguments that hold no staged nodes."""
+    count = node.params["count"]
+    outputs, rest = args[:count], args[count:]
+    results: Sequence[Node | None]
+    if node.op is MAPPED:
+        return _mapped(outputs, rest, node.params["size"], node.params["tiled"])
+    if node.op is PUSH:
+        half = len(rest) // 2
+        results = push(outputs, dict(zip(rest[:half], rest[half:], strict=True)))
+    elif node.op is PULL:
+        results = pull(outputs, rest[-count:], rest[:-count])
+    else:
+        results = jacobian(outputs, rest, node.params["forward"], node.params["tiled"])
+    return [or_zeros(result, type) for result, type in zip(results, node.parts, strict=True)]
+
+
+def _mapped(outputs: Nodes, elements: Nodes, size: int, tiled: bool) -> list[Node]:
+    if is_tagged(size):  # a length given at run time is the program's only tag
+        outputs = _untagged(outputs, ancestors(outputs, set(elements)), elements)
+    if not tiled or size < 2:
+        return batch(outputs, {x: x.args[0] for x in elements}, size)
+    outputs = _untagged(outputs, between(elements, outputs), elements)
+    stacks = {x: SPLIT(x.args[0], axis=0, size=size * TAG) for x in elements}
+    return [JOIN(y, axis=0, size=size) for y in batch(outputs, stacks, size * TAG)]
+
+
+def _untagged(outputs: Nodes, path: Nodes, elements: Nodes) -> Nodes:
+    """One loop cannot hold another, and a `vjp`'s pullback can bring one under a later `vmap`."""
+    nodes, pending = set(path).difference(elements), [x for x in path if x not in elements]
+    while pending:
+        found = {arg for arg in pending.pop().args if arg.tagged and arg not in nodes}
+        nodes |= found
+        pending += found
+    if not any(node.tagged for node in nodes):
+        return outputs
+
+    def plain(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(plain, value))
+        return measure(value) if type(value) is int else value
+
+    done: dict[Node, Any] = {}
+    for node in sorted(nodes, key=lambda node: node.serial):
+        args = [done.get(arg, arg) for arg in node.args]
+        if node.op in (SPLIT, JOIN):
+            done[node] = args[0]
+        elif node.tagged and node.op is not PART:
+            done[node] = node.op(*args, **{name: plain(v) for name, v in node.params.items()})
+        else:
+            done[node] = rebuild(node, args)
+    return [done.get(node, node) for node in outputs]
+
+
+def jacobian(outputs: Nodes, variables: Nodes, forward: bool, tiled: bool = False) -> list[Any]:
+    """The Jacobian's blocks, by one pass for each variable (forward) or each output (reverse)."""
+    if tiled:  # one loop cannot hold another
+        nodes = ancestors(outputs, since=min(x.serial for x in variables))
+        tiled = not any(is_tagged(node.size) for node in nodes)
+    if not forward:
+        rows = [_sweep(y, lambda ct, y=y: pull([y], [ct], variables), tiled) for y in outputs]
+        return [
+            None if block is None else reshape(block, y.shape + x.shape)
+            for y, row in zip(outputs, rows, strict=True)
+            for x, block in zip(variables, row, strict=True)
+        ]
+    columns = [_sweep(x, lambda t, x=x: push(outputs, {x: t}), tiled) for x in variables]
+    return [
+        None if column[i] is None else reshape(move(column[i], 0, -1), y.shape + x.shape)
+        for i, y in enumerate(outputs)
+        for x, column in zip(variables, columns, strict=True)
+    ]
+
+
+def _sweep(node: Node, linear_map: Any, tiled: bool) -> list[Any]:
+    """A linear map's results on each one-hot vector shaped like `node`, stacked."""
+    size = math.prod(node.shape)
+    if size == 1:
+        results = linear_map(full(1, node.type))
+        return [None if result is None else unsqueeze(result, 0) for result in results]
+    seed = leaf(node.type)
+    results = linear_map(seed)
+    if not tiled or size == 0:
+        basis = BASIS(size=size, dtype=node.dtype, device=node.device)
+        return batch(results, {seed: reshape(basis, (size, *node.shape))}, size)
+    entries = iota(size, node.device)
+    rows = convert(eq(unsqueeze(SPLIT(entries, axis=0, size=size * TAG), 1), entries), node.dtype)
+    stacks = batch(results, {seed: reshape(rows, (size * TAG, *node.shape))}, size * TAG)
+    return [None if y is None else JOIN(y, axis=0, size=size) for y in stacks]

@@ -1,0 +1,1 @@
+"""From a scheduled graph to code: Python that calls PyTorch, or Inductor."""

@@ -1,0 +1,1 @@
+"""Compiling with Inductor, and keeping what it compiled."""

@@ -1,0 +1,1 @@
+"""What only compiled code for a CPU needs."""

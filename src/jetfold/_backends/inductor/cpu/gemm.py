@@ -1,0 +1,83 @@
+"""The float32 product of compiled programs, on processors with AVX-512. `gemm.cpp` is its code.
+
+oneDNN's inner loop is as good. But it copies transposed operands whole, rearranges a weight
+several times, allocates its result and waits for its slowest thread: a tenth to a half more time.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from importlib import resources
+
+import torch
+from torch import Tensor
+
+from jetfold._backends.inductor import private
+from jetfold._kernels import dense
+
+_JOB = (48, 64)
+"""The rows and columns of the least work that a thread takes."""
+_PART, _MOST_PARTS = 256, 32
+"""The fewest terms in a part of a sum, and the most parts."""
+_LARGE = 128
+"""Where the BLAS runs at its full rate, only a product with no shorter side gains, and only if its
+left operand need not be transposed."""
+
+
+@functools.cache
+def build() -> Callable[[], ctypes.CDLL | None]:
+    """Start to build the kernel, beside whatever else is compiling. The first product waits."""
+    source = resources.files(__package__).joinpath("gemm.cpp").read_text("utf-8")
+    return private.cpp_library(source, ["-mavx512f"])
+
+
+@functools.cache
+def _function() -> Callable[..., None] | None:
+    if (library := build()()) is None:
+        return None
+    pointer, size = ctypes.c_void_p, ctypes.c_int64
+    signature = ctypes.CFUNCTYPE(None, *[pointer, size, size] * 2, pointer, pointer, *[size] * 5)
+    return signature(("gemm", library))
+
+
+def _jobs(m: int, n: int) -> int:
+    return -(-m // _JOB[0]) * -(-n // _JOB[1])
+
+
+@functools.lru_cache(1024)
+def _parts(m: int, k: int, n: int) -> int:
+    """How to cut the sums of a small result: by shape alone, so that any threads add alike."""
+    parts = min(1 << (k // _PART).bit_length() >> 1, _MOST_PARTS)
+    return parts if parts >= 2 * _jobs(m, n) else 1
+
+
+def suits(a: Tensor, b: Tensor) -> bool:
+    """Whether `mm` can run `a @ b`, and gains by it."""
+    (m, k), n = a.shape, b.shape[1]
+    jobs = max(_jobs(m, n), _parts(m, k, n))
+    best_case = min(m, k, n) >= _LARGE and a.stride(1) == 1
+    return (
+        dense.avoids_blas(a.dtype, a.device, even_if_fast=best_case)
+        and min(m, k, n) > 1
+        and 2 * jobs > torch.get_num_threads()  # the BLAS is slower, but uses every thread
+    )
+
+
+def mm(a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor) -> Tensor:
+    """`a @ b + bias` for operands that suit, in a contiguous `out`. A bias is one row."""
+    if (function := _function()) is None:
+        return dense.mm(a, b, bias, out)
+    bias = None if bias is None else bias.contiguous()
+    function(
+        a.data_ptr(),
+        *a.stride(),
+        b.data_ptr(),
+        *b.stride(),
+        None if bias is None else bias.data_ptr(),
+        out.data_ptr(),
+        *a.shape,
+        b.shape[1],
+        torch.get_num_threads(),
+        _parts(*a.shape, b.shape[1]),
+    )
+    return out

@@ -1,0 +1,1 @@
+"""Sparsity patterns, and the products that run on them."""

@@ -1,0 +1,1 @@
+"""Operations that select or place entries by index."""

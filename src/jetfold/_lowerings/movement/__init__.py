@@ -1,0 +1,1 @@
+"""Operations that make entries or move them, and compute nothing."""

@@ -1,0 +1,1 @@
+"""Layer, group, instance and batch normalisation."""

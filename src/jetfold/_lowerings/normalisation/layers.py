@@ -1,0 +1,130 @@
+"""Batch, instance, group, layer, RMS and weight normalisation."""
+
+import math
+from typing import Any
+
+import torch
+
+from jetfold import _primitives as p
+from jetfold._graph import Node, Shape
+from jetfold._lowerings.images.channels import channels_first, channels_last
+from jetfold._lowerings.normalisation.kernels import COLUMNS, GROUPS, ROWS
+from jetfold._lowerings.promotion import widened
+from jetfold._lowerings.reductions.reductions import mean as mean_of
+from jetfold._lowerings.registry import aten, lowering
+
+
+def _affine(x: Node, weight: Node | None, bias: Node | None) -> Node:
+    x = x if weight is None else x * p.like(weight, x)
+    return x if bias is None else x + p.like(bias, x)
+
+
+def _rows(x: Node, count: int, eps: float) -> list[Node]:
+    """`x` standardised in `count` equal runs of entries, with the mean and r of each."""
+    if not x.size:
+        return [x, *[p.zeros(x.type.with_shape((count, 1)))] * 2]
+    y, mean, r = ROWS(p.reshape(x, (count, x.size // count)), eps=eps).unpack()
+    return [p.reshape(y, x.shape), mean, r]
+
+
+@lowering(aten.native_layer_norm)
+def _native_layer_norm(
+    x: Node, shape: Shape, weight: Node | None, bias: Node | None, eps: float
+) -> list[Node]:
+    outer = x.shape[: x.ndim - len(shape)]
+    y, *statistics = _rows(widened(x), math.prod(outer), eps)
+    kept = outer + (1,) * len(shape)
+    return [_affine(y, weight, bias), *(p.reshape(each, kept) for each in statistics)]
+
+
+lowering(aten.layer_norm)(lambda *args: _native_layer_norm(*args[:5])[0])
+
+
+def by_groups(x: Node, groups: int, weight: Any, bias: Any, eps: float) -> list[Node]:
+    """The result, and the mean and r of each sample and group."""
+    x, (count, channels) = widened(x), x.shape[:2]
+    if x.ndim == 2 or not x.size or x.device.type != "cpu":
+        y, *statistics = _rows(x, count * groups, eps)
+        y = channels_last(y)
+    else:
+        image, width = channels_last(x), channels // groups
+        y, *statistics = GROUPS(
+            p.reshape(image, (count, -1, channels)), width=width, eps=eps
+        ).unpack()
+        y = p.reshape(y, image.shape)
+        statistics = [p.narrow(each, 2, 0, groups, width) for each in statistics]
+    y = channels_first(_affine(y, weight, bias))
+    return [y, *(p.reshape(each, (count, groups)) for each in statistics)]
+
+
+@lowering(aten.group_norm)
+def _group_norm(x: Node, groups: int, weight: Any, bias: Any, eps: float, cudnn: bool) -> Node:
+    return by_groups(x, groups, weight, bias, eps)[0]
+
+
+@lowering(aten.native_group_norm)
+def _native_group_norm(
+    x: Node, weight: Any, bias: Any, count: int, channels: int, area: int, groups: int, eps: float
+) -> list[Node]:
+    y, mean, r = by_groups(p.reshape(x, (count, channels, area)), groups, weight, bias, eps)
+    return [p.reshape(y, x.shape), mean, r]
+
+
+def by_batch(x: Node, weight: Node | None, bias: Node | None, eps: float) -> list[Node]:
+    image = channels_last(widened(x))
+    vector = image.type.with_shape(image.shape[-1:])
+    if not x.size:
+        return [x, p.zeros(vector), p.zeros(vector)]
+    scale = p.full(1, vector) if weight is None else p.like(weight, image)
+    shift = p.zeros(vector) if bias is None else p.like(bias, image)
+    y, mean, r = COLUMNS(p.reshape(image, (-1, x.shape[1])), scale, shift, eps=eps).unpack()
+    return [channels_first(p.reshape(y, image.shape)), mean, r]
+
+
+def _by_given(x: Node, weight: Any, bias: Any, mean: Node, variance: Node, eps: float) -> Node:
+    image = channels_last(widened(x))
+    scale = _affine(p.RSQRT(p.like(variance, image) + eps), weight, None)
+    shift = _affine(-(p.like(mean, image) * scale), None, bias)
+    return channels_first(image * scale + shift)
+
+
+@lowering(aten.batch_norm)
+def _batch_norm(
+    x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+) -> Node:
+    if training:
+        return by_batch(x, weight, bias, rest[1])[0]
+    return _by_given(x, weight, bias, mean, variance, rest[1])
+
+
+@lowering(aten.instance_norm)
+def _instance_norm(
+    x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+) -> Node:
+    if training:
+        return by_groups(x, x.shape[1], weight, bias, rest[1])[0]
+    return _by_given(x, weight, bias, mean, variance, rest[1])
+
+
+@lowering(aten.native_batch_norm)
+def _native_batch_norm(x: Node, weight: Any, bias: Any, *rest: Any) -> list[Node]:
+    """Only training without running statistics gets here."""
+    return by_batch(x, weight, bias, rest[-1])
+
+
+@lowering(aten.rms_norm)
+def _rms_norm(x: Node, shape: Shape, weight: Node | None, eps: float | None) -> Node:
+    x = widened(x)
+    power = mean_of(x * x, tuple(range(-len(shape), 0)), keep=True)
+    return _affine(
+        x * p.RSQRT(power + (torch.finfo(x.dtype).eps if eps is None else eps)), weight, None
+    )
+
+
+@lowering(aten._weight_norm_interface)
+def _weight_norm_interface(direction: Node, length: Node, dim: int) -> list[Node]:
+    wide = widened(direction)
+    others = [axis for axis in range(wide.ndim) if axis != dim % wide.ndim]
+    norm = p.SQRT(p.sum_(wide * wide, others, keep=True))
+    scale = p.reshape(p.like(length, wide), norm.shape) / norm
+    return [wide * scale, p.reshape(norm, length.shape)]

@@ -1,0 +1,1 @@
+"""Matrix products, dense and sparse, and Fourier transforms."""

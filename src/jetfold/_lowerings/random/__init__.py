@@ -1,0 +1,1 @@
+"""Dropout, and the derivatives of reparameterised samples."""

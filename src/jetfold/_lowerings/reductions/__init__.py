@@ -1,0 +1,1 @@
+"""Operations that combine the entries along an axis."""

@@ -1,0 +1,1 @@
+"""Choosing how to compute each derivative, from what is used of it."""

@@ -1,0 +1,1 @@
+"""The ways to compute a derivative that the planner chooses from."""

@@ -1,0 +1,1 @@
+"""Use analysis: which combinations of a derivative's entries the program reads."""

@@ -1,0 +1,1 @@
+"""When and where values are computed: order, recomputation, layouts and tiles."""

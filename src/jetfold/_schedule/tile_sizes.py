@@ -1,0 +1,73 @@
+"""How many points a tile holds."""
+
+from typing import NamedTuple
+
+import torch
+
+from jetfold._graph import Nodes, is_tagged, owner
+from jetfold._schedule import order
+
+_CPU_WIDEST = 3 << 19
+"""On a CPU, a tile's typical value should stay in the second-level cache,"""
+_CPU_AMORTISED = 4
+"""unless the tile would then move less than this many bytes for each byte of shared weights."""
+_CPU_WORKING_SET = 56 << 20
+"""All of its values should fit in memory that the allocator hands out again."""
+
+
+class Footprint(NamedTuple):
+    """In bytes. The first three are for each point."""
+
+    peak: float
+    typical: float
+    moved: float
+    shared: float
+    """What every tile reads or adds to, however short it is."""
+
+
+def footprint(outputs: Nodes, extent: int) -> Footprint:
+    steps = order.schedule(outputs)
+
+    def weigh(size: int) -> float:
+        return size / extent if is_tagged(size) else 0
+
+    # Results go to main memory whatever the tile, and per-sample gradients are mostly results.
+    returned = {owner(node) for node in outputs}
+    sizes = sorted(weigh(order.allocation(node)) for node in steps if node not in returned)
+    moved, total, typical = sum(sizes), 0.0, 0.0
+    for typical in sizes:  # the median by volume, so that one odd value does not shrink every tile
+        total += typical
+        if total >= moved / 2:
+            break
+    shared = sum(
+        order.nbytes(owner(x).type)
+        for node in steps
+        if not node.op.view and any(arg.tagged for arg in node.args)
+        for x in (node, *node.args)
+        if not owner(x).tagged and not x.tagged
+    )
+    peak = order.peak(steps, outputs, weigh)
+    return Footprint(max(peak, 1), max(typical, 1), max(moved, 1), shared)
+
+
+def longest(footprint: Footprint, device: torch.device, budget: int) -> int:
+    if device.type != "cpu":
+        return max(int(budget / footprint.peak), 1)
+    cached = _CPU_WIDEST / footprint.typical
+    amortised = _CPU_AMORTISED * footprint.shared / footprint.moved
+    fitting = min(budget, _CPU_WORKING_SET) / footprint.peak
+    return max(int(min(max(cached, amortised), fitting)), 1)
+
+
+def tiles(count: int, longest: int, equal: bool = False, overlapping: bool = False) -> list[range]:
+    """Runs of points that cover `count`.
+
+    With `equal`, all are as long as the first, or else all but a short last one. Only with
+    `overlapping` may the last one instead repeat some points.
+    """
+    number = -(-count // longest)
+    if equal:
+        number = next((k for k in range(number, 2 * number) if count % k == 0), number)
+    length = count // number if equal and not overlapping else -(-count // number)
+    last = count - length if equal and overlapping else count
+    return [range(min(i, last), min(i + length, count)) for i in range(0, count, length)]

@@ -1,0 +1,1 @@
+"""Catching the user's calls of PyTorch, and recording each on the tape."""

@@ -1,0 +1,1 @@
+"""Random draws that follow PyTorch's stream."""

@@ -1,0 +1,1 @@
+"""Derivatives that the user defines or asks for: custom functions, hooks and `autograd.grad`."""

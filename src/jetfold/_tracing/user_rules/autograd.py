@@ -1,0 +1,159 @@
+"""`torch.autograd.grad` inside a transform."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jetfold import _torch
+from jetfold._autodiff.opaque import opaque
+from jetfold._autodiff.staged import PULL
+from jetfold._errors import unsupported, user_line
+from jetfold._graph import Node, Type
+from jetfold._tracing import tape
+from jetfold._tracing.batches import sample, stack
+from jetfold._tracing.intercept.fallback import Autograd
+from jetfold._tracing.placeholder import Placeholder
+from jetfold._tracing.tape import Staged, Step
+from jetfold._tracing.trace import Trace
+from jetfold._tracing.user_rules.rules import handle
+
+
+def autograd_grad(
+    trace: Trace,
+    func: Any,
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    create_graph: bool = False,
+    allow_unused: bool | None = None,
+    materialize_grads: bool = False,
+    **options: Any,
+) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad`, answered by our own reverse pass over the tape."""
+    vectors = [grad_outputs] if isinstance(grad_outputs, Tensor) else grad_outputs
+    vectors = list(vectors or [None] * len(outputs))
+    if options.get("is_grads_batched"):
+        one = lambda vectors: autograd_grad(
+            trace, func, outputs, inputs, vectors, create_graph, allow_unused, materialize_grads
+        )
+        return _for_each(trace, one, vectors)
+    for i, (y, vector) in enumerate(zip(outputs, vectors, strict=True)):
+        if vector is None and y.numel() != 1:
+            raise RuntimeError("grad can be implicitly created only for scalar outputs")
+        if vector is not None and vector.shape != y.shape:
+            raise RuntimeError(f"Mismatch in shape: grad_output[{i}] and output[{i}] differ")
+        vectors[i] = torch.ones_like(y) if vector is None else vector.to(y.dtype)
+    cts = [trace.value_of(vector) for vector in vectors]
+    if all(type(y) is not Placeholder for y in outputs):
+        first = _outside_graph(trace, outputs, inputs, cts, create_graph)
+        used = [True] * len(inputs)
+    else:
+        ys, xs = [trace.value_of(y) for y in outputs], [trace.value_of(x) for x in inputs]
+        upstream = _upstream(trace, ys, min(xs))
+        _reject_outside_paths(trace, ys, inputs)
+        used = [x in upstream for x in xs]
+        if not all(used) and not (allow_unused or materialize_grads):
+            raise RuntimeError(
+                "One of the differentiated Tensors appears to not have been used in the graph. "
+                "Set allow_unused=True if this is the desired behavior."
+            )
+        operands = (*ys, *xs, *cts)
+        first = trace.record(
+            Staged(PULL, len(ys), len(xs), len(xs)), operands, trace.flags_of(operands)
+        )
+    with torch.set_grad_enabled(create_graph):
+        return tuple(
+            trace.result(first + i, tape.dense(trace.ref(x).meta.type))
+            if use or materialize_grads
+            else None
+            for i, (x, use) in enumerate(zip(inputs, used, strict=True))
+        )
+
+
+def _for_each(trace: Trace, gradients: Any, vectors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """`vmap` over the vectors' first axis."""
+    if any(vector is None or vector.shape[:1] != vectors[0].shape[:1] for vector in vectors):
+        raise RuntimeError("with is_grads_batched, all grad_outputs need the same first axis")
+    level = trace.open("map", size=len(vectors[0]))
+    try:
+        results = gradients([sample(trace, level, vector) for vector in vectors])
+        stacks = iter(stack(trace, level, [trace.value_of(x) for x in results if x is not None]))
+    finally:
+        trace.close(level)
+
+    def batch(type: Type) -> tape.Meta:
+        return tape.dense(type.with_shape((level.size, *type.shape)))
+
+    return tuple(
+        None if x is None else trace.result(next(stacks), batch(x.ref.meta.type)) for x in results
+    )
+
+
+def _upstream(trace: Trace, values: Sequence[int], since: int) -> set[int]:
+    """The values from which a gradient may reach some others."""
+    seen, pending = set(values), list(values)
+    while pending:
+        step, operands = trace.values.producer(pending.pop())[0]
+        detached = step in (tape.DETACH, tape.NO_GRAD) or getattr(step, "detaches", False)
+        for operand in () if detached else operands:
+            if operand >= since and operand not in seen:
+                seen.add(operand)
+                pending.append(operand)
+    return seen
+
+
+def _reject_outside_paths(trace: Trace, outputs: Sequence[int], inputs: Sequence[Tensor]) -> None:
+    """The tape cannot see a path from an input that was recorded before the transform began."""
+    real = [x for x in inputs if type(x) is not Placeholder and x.requires_grad]
+    derived = {v: x.grad_fn for v, x in trace.tensors.items() if real and x.grad_fn is not None}
+    if not derived:
+        return
+    with _torch.Suspended(), _torch.ordinary_dispatch(), torch.enable_grad():
+        targets = {torch.autograd.graph.get_gradient_edge(x).node for x in real}
+    upstream = _upstream(trace, outputs, 0)
+    pending = [n for v, x in derived.items() if v in upstream for n, _ in x.next_functions]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if node in targets:
+            what = "torch.autograd.grad through a tensor that was computed outside the transform"
+            raise unsupported(what, "Compute that tensor inside the function.")
+        following = {n for n, _ in getattr(node, "next_functions", ())} - seen
+        seen |= following
+        pending += following
+
+
+@dataclass(frozen=True)
+class _OutsideGraph(Step):
+    """A backward pass through a graph that PyTorch recorded before the transform began."""
+
+    types: tuple[Type, ...]
+    count: int = field()
+    engine: Autograd
+
+    def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
+        return opaque(self, operands, self.types)
+
+    def __call__(self, *args: Any) -> Sequence[Tensor]:
+        (outputs, inputs), nested = args[0].state, torch.is_grad_enabled()
+        gradients: Sequence[Tensor] = torch.autograd.grad(
+            outputs,
+            inputs,
+            args[1:],
+            retain_graph=True,
+            create_graph=nested,
+            materialize_grads=True,
+        )
+        return gradients
+
+
+def _outside_graph(trace: Trace, outputs: Any, inputs: Any, cts: Any, create_graph: bool) -> int:
+    if create_graph or trace.once:
+        what = "torch.autograd.grad, with create_graph or jit, of a result computed outside"
+        raise unsupported(what, "Compute that result inside the function, or use jetfold.vjp.")
+    kinds = tuple(trace.ref(x).meta.type for x in inputs)
+    step = _OutsideGraph(kinds, len(kinds), Autograd("torch.autograd.grad", user_line()))
+    return trace.record(step, (handle(trace, (outputs, inputs)), *cts), trace.flags_of(cts))
