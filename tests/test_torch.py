@@ -18,7 +18,7 @@ from jetfold import _torch
 from jetfold._backends.inductor import private
 
 aten = torch.ops.aten
-SOURCE = Path(_torch.eager.__file__)
+SOURCE = Path(_torch.__file__)
 
 
 class Spy(_torch.DispatchMode):
@@ -179,12 +179,12 @@ def test_custom_functions_describe_themselves():
         assert Twice.retained is retain
 
 
-def test_detours_catch_names_that_were_bound_before():
-    detours, x = _torch.Detours(), torch.ones(2)
-    detours.function = lambda *_: "function"
-    detours.transforms = tuple(lambda *_, i=i, **__: (i, i) for i in range(4))
+def test_patches_catch_names_that_were_bound_before():
+    patches, x = _torch.Patches(), torch.ones(2)
+    patches.function = lambda *_: "function"
+    patches.transforms = tuple(lambda *_, i=i, **__: (i, i) for i in range(4))
     apply, mapped, slope = Twice.apply, torch.vmap(torch.sin), torch.func.grad(torch.sum)
-    with detours:
+    with patches:
         assert_close((apply(x), slope(x)), (2 * x, x))
         with recording(Spy()):
             assert (apply(x), mapped(x), slope(x)) == ("function", (0, 0), 1)
@@ -290,17 +290,30 @@ def test_threads_start_once_for_many_sums_beside_a_short_axis(threads):
     assert re.search(r"#pragma omp for\s+for\(int64_t x0=", code)
 
 
-@pytest.mark.parametrize("name", sorted(set(re.findall(r"\b_C\.(_\w+)", SOURCE.read_text()))))
+HOOKS = {
+    name: path
+    for path in sorted(SOURCE.parent.glob("*.py"))
+    for name in re.findall(r"\b_C\.(_\w+)", path.read_text("utf-8"))
+}
+
+
+@pytest.mark.parametrize("name", sorted(HOOKS))
 def test_a_missing_hook_gives_one_clear_error(name, monkeypatch):
     monkeypatch.delattr(torch._C, name)
     with pytest.raises(ImportError, match=rf"private hook that PyTorch .* lacks .*{name}"):
-        runpy.run_path(str(SOURCE))
+        runpy.run_path(str(HOOKS[name]))
+
+
+def test_only_the_patches_import_pytorchs_transforms():
+    paths = SOURCE.parents[1].rglob("*.py")
+    assert [x.name for x in paths if "torch._functorch" in x.read_text("utf-8")] == ["patches.py"]
 
 
 def test_no_other_module_reaches_into_pytorch():
     private = re.compile(r"(?<![\"\w])torch(\.(?!ops\b)\w+)*\._[a-zA-Z]|from torch\S* import _")
     others = [path for path in SOURCE.parents[1].rglob("*.py") if path.parent != SOURCE.parent]
-    assert [path.name for path in others if private.search(path.read_text("utf-8"))] == []
+    found = {path.name for path in others if private.search(path.read_text("utf-8"))}
+    assert found <= {"private.py", "standalone.py"}  # these two drive Inductor
 
 
 UNTOUCHED = """

@@ -66,4 +66,4 @@ def _func_jvp(f: Any, primals: Any, tangents: Any, argnums: Any, **options: Any)
 def install() -> None:
     """The tracer lies below the public transforms, so it cannot import them."""
     Rule.engine = Transforms()
-    _torch.detours.transforms = (_func_vmap, _func_grad, _func_vjp, _func_jvp)
+    _torch.patched.transforms = (_func_vmap, _func_grad, _func_vjp, _func_jvp)

@@ -26,7 +26,7 @@ def _prepare() -> tuple[Any, Any]:
     _lowerings.load()
     index_lowerings()
     functions.find_short_cuts()
-    _torch.detours.function = custom.apply_function
+    _torch.patched.function = custom.apply_function
     return functions.Interceptor, dispatch.Recorder
 
 
@@ -53,7 +53,7 @@ class Session:
         torch.set_autocast_cache_enabled(False)  # its cache would keep placeholders
         try:
             with (
-                _torch.detours,
+                _torch.patched,
                 _torch.Recording(trace, function_mode(trace), dispatch_mode(trace)),
             ):
                 outputs = self._results(trace, body(trace))

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from jetfold._torch.eager import span
+from jetfold._torch import span
 
 SIZE = 128 << 20
 """Only the part that a program uses becomes memory. One that needs more allocates as it goes."""

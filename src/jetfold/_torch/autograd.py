@@ -1,0 +1,95 @@
+"""What PyTorch's own autograd and transforms are doing around a call of ours."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from jetfold._torch.modes import Suspended, ordinary_dispatch
+from jetfold._torch.release import C as _C
+from jetfold._torch.release import required
+
+with required():
+    from torch.distributions.dirichlet import _Dirichlet
+
+    DirichletDraw: type[torch.autograd.Function] = _Dirichlet
+    graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+    _func_is_active: Callable[[], bool] = _C._are_functorch_transforms_active
+    _functorch = _C._functorch
+    _enter_vmap, _leave_vmap = _C._vmapmode_increment_nesting, _C._vmapmode_decrement_nesting
+
+
+def is_inside_func() -> bool:
+    """Whether one of `torch.func`'s transforms is running."""
+    return _func_is_active()
+
+
+def is_dual(tensor: torch.Tensor) -> bool:
+    """Whether a tensor carries a tangent of `torch.autograd.forward_ad`."""
+    level = torch.autograd.forward_ad._current_level
+    if level < 0:
+        return False
+    with Suspended(), ordinary_dispatch():
+        return torch._unpack_dual(tensor, level)[1] is not None
+
+
+def is_once_differentiable(rule: Any) -> bool:
+    code = getattr(rule, "__code__", None)
+    return code is not None and code.co_qualname.startswith("once_differentiable.")
+
+
+def defines(cls: Any, method: str) -> bool:
+    """Whether a custom `autograd.Function` overrides one of its optional methods."""
+    return getattr(cls, method) is not getattr(torch.autograd.Function, method)
+
+
+def is_batched_grad(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is a batch of gradients that `is_grads_batched` has wrapped."""
+    return bool(_functorch.is_legacy_batchedtensor(tensor))
+
+
+@contextlib.contextmanager
+def _outside_innermost_transform() -> Iterator[None]:
+    layer = _functorch.pop_dynamic_layer_stack()
+    try:
+        yield
+    finally:
+        _functorch.push_dynamic_layer_stack(layer)
+
+
+def over_batched_grads(
+    backward: Callable[[Any], dict[int, torch.Tensor]], cotangents: Any
+) -> dict[int, torch.Tensor]:
+    """Call `backward` once, or for each sample if one of PyTorch's `vmap`s maps the cotangents."""
+    given = [x for x in cotangents if x is not None]
+    outside: Any = contextlib.nullcontext
+    if any(map(_functorch.is_legacy_batchedtensor, given)):
+        level, owner = _enter_vmap() - 1, torch
+        _leave_vmap()
+        mapped = _functorch.is_legacy_batchedtensor
+    elif _func_is_active() and any(map(_functorch.is_batchedtensor, given)):
+        level, owner = _functorch.current_level(), _functorch
+        mapped = lambda x: _functorch.maybe_get_level(x) == level
+        outside = _outside_innermost_transform
+    else:
+        return backward(cotangents)
+    places = [i for i, x in enumerate(cotangents) if x is not None and mapped(x)]
+    stacks = {i: owner._remove_batch_dim(cotangents[i], level, 1, 0) for i in places}
+    with outside():
+        rows = [
+            backward([stacks[i][k] if i in stacks else x for i, x in enumerate(cotangents)])
+            for k in range(len(stacks[places[0]]))
+        ]
+        stacked = {i: torch.stack([row[i] for row in rows]) for i in rows[0]}
+    return {i: owner._add_batch_dim(x, 0, level) for i, x in stacked.items()}
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is no subclass, and none of PyTorch's transforms can be following it."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and torch.autograd.forward_ad._current_level < 0
+        and not _func_is_active()
+        and not _functorch.is_legacy_batchedtensor(tensor)
+    )

@@ -1,0 +1,176 @@
+"""Every change that jetfold makes to PyTorch, and the private functions that it knows by name.
+
+`docs/architecture.md` lists them. No patch outlasts the trace or the compilation that needs it.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jetfold._torch.autograd import defines
+from jetfold._torch.modes import state
+from jetfold._torch.release import C as _C
+from jetfold._torch.release import required
+
+with required():
+    from torch._functorch import apis as _func_apis
+    from torch._functorch import eager_transforms as _func_transforms
+
+    _interpret_graph = _C._jit_interpret_graph
+    _FunctionMeta: Any = torch.autograd.function.FunctionMeta
+    _NATIVE_APPLY: Any = vars(_C._FunctionBase)["apply"]
+    _APPLY_IS_NATIVE = vars(torch.autograd.Function)["apply"] is _NATIVE_APPLY  # from 2.14
+    _FunctionBase: Any = torch.autograd.function._SingleLevelFunction
+    _PLACES = (
+        (_func_apis, "vmap_impl"),
+        (_func_transforms, "grad_and_value_impl"),
+        (_func_transforms, "_vjp_with_argnums"),
+        (_func_transforms, "_jvp_with_argnums"),
+        (_C.ScriptFunction, "__call__"),
+        (_C.ScriptMethod, "__call__"),
+    )
+    for _owner, _name in _PLACES:
+        getattr(_owner, _name)
+
+
+# While a function is traced
+
+
+class _Native(threading.local):
+    """How far a native `apply` has got on this thread."""
+
+    applying: tuple[type, bool] | None = None
+    """The Function that it has begun on, and the grad mode of its caller."""
+    applied: type | None = None
+    """The Function whose `forward` has run, and whose `setup_context` it asks for next."""
+
+
+_native = _Native()
+
+
+def _interpret(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = [script.owner, *args] if isinstance(script, _C.ScriptMethod) else list(args)
+    for argument in script.schema.arguments[len(given) :]:
+        if argument.name not in kwargs and not argument.has_default_value():
+            raise RuntimeError(f"{script.name}() is missing the argument {argument.name!r}")
+        given.append(kwargs.pop(argument.name, argument.default_value))
+    if kwargs or len(given) > len(script.schema.arguments):
+        raise RuntimeError(f"{script.name}() got arguments that it does not take")
+    return _interpret_graph(script.inlined_graph, tuple(given))
+
+
+class Patches:
+    """While any thread records, what neither mode sees comes here. Other threads pass through.
+
+    `transforms` replace the four functions in which those of `torch.func` end, whatever name they
+    were imported under. `function(trace, cls, ...)` replaces a custom Function's `apply`.
+    TorchScript runs unoptimised: its differentiable subgraphs would detach their inputs.
+    """
+
+    transforms: tuple[Callable[..., Any], ...]
+    function: Callable[..., Any]
+
+    def __init__(self) -> None:
+        self._replacements = [self._replacement(i) for i in range(len(_PLACES))]
+        self._apply: Any = classmethod(
+            lambda cls, /, *args, **kwargs: self._function(cls, args, kwargs)
+        )
+        self._originals: list[Any] = []
+        self._users, self._lock = 0, threading.Lock()
+
+    def _replacement(self, index: int) -> Callable[..., Any]:
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            if state.trace is None:
+                return self._originals[index](*args, **kwargs)
+            return (*self.transforms, _interpret, _interpret)[index](*args, **kwargs)
+
+        return replacement
+
+    def _function(self, cls: Any, args: Any, kwargs: Any) -> Any:
+        if state.trace is None:
+            return _NATIVE_APPLY.__get__(None, cls)(*args, **kwargs)
+        if _APPLY_IS_NATIVE and defines(cls, "setup_context"):
+            bound = inspect.signature(cls.forward).bind(*args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
+        return self.function(state.trace, cls, *args, **kwargs)
+
+    def _attribute(self, cls: Any, name: str) -> Any:
+        """A native `apply` that was bound beforehand shows only by what it looks up on its class.
+
+        It asks for `_backward_cls`, turns grad mode off, and calls `forward` and `setup_context`.
+        """
+        if state.trace is not None:
+            if name == "_backward_cls":
+                _native.applying = cls, torch.is_grad_enabled()
+            elif name == "forward" and _native.applying and _native.applying[0] is cls:
+                tracked, _native.applying = _native.applying[1], None
+                return functools.partial(self._native_forward, cls, tracked)
+            elif name == "setup_context" and _native.applied is cls:
+                _native.applied = None
+                return lambda *_: None
+        return type.__getattribute__(cls, name)
+
+    def _native_forward(self, cls: Any, tracked: bool, /, *args: Any, **kwargs: Any) -> Any:
+        takes_context = not defines(cls, "setup_context")
+        with torch.set_grad_enabled(tracked):
+            result = self.function(state.trace, cls, *args[takes_context:], **kwargs)
+        _native.applied = None if takes_context else cls
+        return result
+
+    def _install(self, functions: list[Any]) -> None:
+        for (owner, name), function in zip(_PLACES, functions, strict=True):
+            setattr(owner, name, function)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._originals = [vars(owner)[name] for owner, name in _PLACES]
+                self._install(self._replacements)
+                _FunctionBase.apply = self._apply
+                if _APPLY_IS_NATIVE:
+                    setattr(torch.autograd.Function, "apply", self._apply)  # noqa: B010
+                    _FunctionMeta.__getattribute__ = lambda cls, name: self._attribute(cls, name)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._install(self._originals)
+                del _FunctionBase.apply
+                if _APPLY_IS_NATIVE:
+                    setattr(torch.autograd.Function, "apply", _NATIVE_APPLY)  # noqa: B010
+                    del _FunctionMeta.__getattribute__
+
+
+patched = Patches()
+
+
+# Functions of PyTorch that branch on a tensor which may have no value yet
+
+ARGUMENT_CHECKS = {
+    "torch.distributions.constraints._PositiveDefinite.check": True,
+    "torch.distributions.constraints._PositiveSemidefinite.check": True,
+    "torch.distributions.continuous_bernoulli.ContinuousBernoulli.__init__": True,
+    "torch.distributions.geometric.Geometric.__init__": True,
+    "torch.distributions.wishart.Wishart.__init__": False,
+    "torch.distributions.wishart._mvdigamma": True,
+}
+"""The functions whose every branch on a tensor is a check, and how it goes for valid arguments."""
+CAUSAL_HINT = "torch.nn.modules.transformer._detect_is_causal_mask"
+"""It asks whether a mask is causal only to pick a kernel. Told no, the layer applies the mask."""
+
+
+def calling_function() -> str:
+    """The full name of the innermost function on the stack that is not jetfold's."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if not (module := frame.f_globals.get("__name__", "")).startswith("jetfold."):
+            return f"{module}.{frame.f_code.co_qualname}"
+        frame = frame.f_back
+    return ""
