@@ -27,8 +27,8 @@ from jetfold._graph import (
 )
 from jetfold._primitives import (
     BASIS,
-    JOIN,
-    SPLIT,
+    FROM_TILES,
+    TO_TILES,
     convert,
     eq,
     full,
@@ -88,8 +88,8 @@ def _mapped(outputs: Nodes, elements: Nodes, size: int, tiled: bool) -> list[Nod
     if not tiled or size < 2:
         return batch(outputs, {x: x.args[0] for x in elements}, size)
     outputs = _untagged(outputs, between(elements, outputs), elements)
-    stacks = {x: SPLIT(x.args[0], axis=0, size=size * TAG) for x in elements}
-    return [JOIN(y, axis=0, size=size) for y in batch(outputs, stacks, size * TAG)]
+    stacks = {x: TO_TILES(x.args[0], axis=0, size=size * TAG) for x in elements}
+    return [FROM_TILES(y, axis=0, size=size) for y in batch(outputs, stacks, size * TAG)]
 
 
 def _untagged(outputs: Nodes, path: Nodes, elements: Nodes) -> Nodes:
@@ -110,7 +110,7 @@ def _untagged(outputs: Nodes, path: Nodes, elements: Nodes) -> Nodes:
     done: dict[Node, Any] = {}
     for node in sorted(nodes, key=lambda node: node.serial):
         args = [done.get(arg, arg) for arg in node.args]
-        if node.op in (SPLIT, JOIN):
+        if node.op in (TO_TILES, FROM_TILES):
             done[node] = args[0]
         elif node.tagged and node.op is not PART:
             done[node] = node.op(*args, **{name: plain(v) for name, v in node.params.items()})
@@ -151,6 +151,8 @@ def _sweep(node: Node, linear_map: Any, tiled: bool) -> list[Any]:
         basis = BASIS(size=size, dtype=node.dtype, device=node.device)
         return batch(results, {seed: reshape(basis, (size, *node.shape))}, size)
     entries = iota(size, node.device)
-    rows = convert(eq(unsqueeze(SPLIT(entries, axis=0, size=size * TAG), 1), entries), node.dtype)
+    rows = convert(
+        eq(unsqueeze(TO_TILES(entries, axis=0, size=size * TAG), 1), entries), node.dtype
+    )
     stacks = batch(results, {seed: reshape(rows, (size * TAG, *node.shape))}, size * TAG)
-    return [None if y is None else JOIN(y, axis=0, size=size) for y in stacks]
+    return [None if y is None else FROM_TILES(y, axis=0, size=size) for y in stacks]

@@ -149,9 +149,9 @@ class Code:
             self.copies.append(Copy(node, "a reshape merges axes that are not adjacent in memory"))
         else:
             self.strides[node] = strides
-        if x in self._whole and op in (p.RESHAPE, p.PERMUTE, p.SPLIT, p.JOIN):
+        if x in self._whole and op in (p.RESHAPE, p.PERMUTE, p.TO_TILES, p.FROM_TILES):
             self._whole.add(node)
-        if op in (p.SPLIT, p.JOIN):
+        if op in (p.TO_TILES, p.FROM_TILES):
             return args[0]
         if op is p.RESHAPE:
             return f"{args[0]}.reshape({self._literal(node.shape)})"
@@ -250,7 +250,7 @@ class Code:
 
     def _own(self, node: Node, claimed: set[Node]) -> str:
         root, name, view = owner(node), self._names[node], node
-        while view is not root and view.op in (p.RESHAPE, p.PERMUTE, p.SPLIT, p.JOIN):
+        while view is not root and view.op in (p.RESHAPE, p.PERMUTE, p.TO_TILES, p.FROM_TILES):
             view = view.args[0]
         if view is not root or root.op is LEAF or root in self._constants or root in claimed:
             return f"{name}.clone(memory_format=torch.contiguous_format)"

@@ -21,9 +21,9 @@ from jetfold._primitives.shape import (
     is_squeeze,
     permute,
     reshape,
-    solid,
     sum_,
     value_of,
+    without_unit_axes,
     zeros,
 )
 from jetfold._primitives.slicing import EMBED, narrow
@@ -46,7 +46,7 @@ def _bare(x: Node, labels: Labels) -> _Labelled:
     """An operand without its unit axes, permutations and broadcasts."""
     while True:
         labels = [label for label, size in zip(labels, x.shape, strict=True) if size != 1]
-        x = reshape(x, solid(x.shape))
+        x = reshape(x, without_unit_axes(x.shape))
         if x.op is PERMUTE:
             x, labels = x.args[0], [labels[axis] for axis in inverse(x.params["dims"])]
         elif x.op is BROADCAST:

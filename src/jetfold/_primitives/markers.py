@@ -34,38 +34,38 @@ WEAK = _identity("weak")
 
 
 def _constant_or_same(op: Primitive, x: Node) -> Node | None:
-    return x if x.op in (op, STOP, SCALAR) or not x.inexact else None
+    return x if x.op in (op, DETACH, SCALAR) or not x.inexact else None
 
 
-STOP: Primitive = _identity("stop", simplify=lambda x: _constant_or_same(STOP, x))
+DETACH: Primitive = _identity("detach", simplify=lambda x: _constant_or_same(DETACH, x))
 """`detach`: no derivative passes."""
 
-FREEZE: Primitive = _identity(
-    "freeze",
-    jvp=lambda node, tangents: FREEZE(tangents[0]),
+NO_GRAD: Primitive = _identity(
+    "no_grad",
+    jvp=lambda node, tangents: NO_GRAD(tangents[0]),
     pullback=lambda node, ct, _: [None],
-    simplify=lambda x: _constant_or_same(FREEZE, x),
+    simplify=lambda x: _constant_or_same(NO_GRAD, x),
     barrier=True,
 )
 """`no_grad`: only forward derivatives pass."""
 
 
-def _relabel_jvp(node: Node, tangents: Tangents) -> Node | None:
+def _untracked_jvp(node: Node, tangents: Tangents) -> Node | None:
     tangent = tangents[0 if node.params["forward"] else 1]
-    return None if tangent is None else FREEZE(tangent) if node.params["forward"] else tangent
+    return None if tangent is None else NO_GRAD(tangent) if node.params["forward"] else tangent
 
 
-def _relabel_batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Node:
-    return RELABEL(*all_mapped(args, mapped, size), **node.params)
+def _untracked_batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Node:
+    return UNTRACKED_WRITE(*all_mapped(args, mapped, size), **node.params)
 
 
-RELABEL: Primitive = Primitive(
-    "relabel",
+UNTRACKED_WRITE: Primitive = Primitive(
+    "untracked_write",
     lambda new, old, forward: new.type,
     None,
-    jvp=_relabel_jvp,
+    jvp=_untracked_jvp,
     pullback=lambda node, ct, _: [None, ct],
-    batch=_relabel_batch,
+    batch=_untracked_batch,
     view=True,
     barrier=True,
 )
@@ -74,26 +74,28 @@ RELABEL: Primitive = Primitive(
 With `forward` (a write under `no_grad`, not through `detach`), forward mode does see it.
 """
 
-KNOWN = _identity(
-    "known", jvp=lambda node, tangents: tangents[0], pullback=lambda node, ct, _: [ct, None]
+PRECOMPUTED = _identity(
+    "precomputed", jvp=lambda node, tangents: tangents[0], pullback=lambda node, ct, _: [ct, None]
 )
 """`(computed, given)`: a value that Python asked for while tracing, so not computed twice."""
 
 
-def _damped_pullback(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
+def _scaled_pullback(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
     rule = node.args[1]
     return [where(rule, cotangent, 0) if rule.dtype is torch.bool else cotangent / rule, None]
 
 
-DAMPED: Primitive = _identity(
-    "damped",
-    jvp=lambda node, t: None if t[0] is None else DAMPED(t[0], node.args[1]),
-    pullback=_damped_pullback,
+SCALE_COTANGENT: Primitive = _identity(
+    "scale_cotangent",
+    jvp=lambda node, t: None if t[0] is None else SCALE_COTANGENT(t[0], node.args[1]),
+    pullback=_scaled_pullback,
     barrier=True,
 )
 """`(x, rule)`: a boolean rule masks the cotangent, and any other divides it. Tangents pass."""
 
-MARKERS = frozenset({VARIABLE, WEAK, STOP, FREEZE, RELABEL, KNOWN, DAMPED})
+MARKERS = frozenset(
+    {VARIABLE, WEAK, DETACH, NO_GRAD, UNTRACKED_WRITE, PRECOMPUTED, SCALE_COTANGENT}
+)
 
 
 def _retag(name: str, undo: str) -> Primitive:
@@ -116,6 +118,6 @@ def _retag(name: str, undo: str) -> Primitive:
     )
 
 
-SPLIT, JOIN = _retag("split", "join"), _retag("join", "split")
+TO_TILES, FROM_TILES = _retag("to_tiles", "from_tiles"), _retag("from_tiles", "to_tiles")
 """An axis gains its tag where it enters a tiled loop, and loses it where it leaves."""
-_RETAGS = {"split": SPLIT, "join": JOIN}
+_RETAGS = {"to_tiles": TO_TILES, "from_tiles": FROM_TILES}

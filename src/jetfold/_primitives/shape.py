@@ -21,14 +21,16 @@ def reshaped_axis(before: Sequence[int], axis: int, after: Sequence[int]) -> int
     return next((i for i, n in enumerate(after) if (math.prod(after[:i]), n) == place), None)
 
 
-def solid(shape: Shape) -> Shape:
+def without_unit_axes(shape: Shape) -> Shape:
     """A shape without its axes of size 1."""
     return tuple(size for size in shape if size != 1)
 
 
 def is_squeeze(node: Node) -> bool:
     """Whether a node only adds or removes axes of size 1."""
-    return node.op is RESHAPE and solid(node.shape) == solid(node.args[0].shape)
+    return node.op is RESHAPE and without_unit_axes(node.shape) == without_unit_axes(
+        node.args[0].shape
+    )
 
 
 def value_of(node: Node) -> Number | None:
@@ -49,7 +51,7 @@ def _simplify_reshape(x: Node, shape: Shape) -> Node | None:
         inner = x.args[0]
         if inner.size == 1:
             return broadcast(reshape(inner, ()), shape)
-        if solid(shape) == solid(x.shape):
+        if without_unit_axes(shape) == without_unit_axes(x.shape):
             sizes = iter([a for a, b in zip(inner.shape, x.shape, strict=True) if b != 1])
             return broadcast(reshape(inner, [1 if n == 1 else next(sizes) for n in shape]), shape)
     return None
@@ -99,9 +101,11 @@ def _simplify_permute(x: Node, dims: Shape) -> Node | None:
     if x.op is BROADCAST:
         inner = x.args[0]
         return broadcast(permute(inner, dims) if inner.shape else inner, shape)
-    if len(moved) < len(dims):  # permute only solid axes, so that all spellings meet
+    if len(moved) < len(dims):  # permute only the longer axes, so that all spellings meet
         order = sorted(moved)
-        return reshape(permute(reshape(x, solid(x.shape)), map(order.index, moved)), shape)
+        return reshape(
+            permute(reshape(x, without_unit_axes(x.shape)), map(order.index, moved)), shape
+        )
     return None
 
 

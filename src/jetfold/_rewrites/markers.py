@@ -4,7 +4,7 @@ from typing import Any
 
 from jetfold._autodiff.opaque import CUSTOM, custom_results
 from jetfold._graph import Node, Nodes, ancestors, rewrite
-from jetfold._primitives import KNOWN, MARKERS, VARIABLE, WEAK
+from jetfold._primitives import MARKERS, PRECOMPUTED, VARIABLE, WEAK
 
 
 def drop_variables(outputs: Nodes) -> list[Node]:
@@ -24,8 +24,8 @@ def drop_markers(outputs: Nodes) -> list[Node]:
     def rule(node: Node, args: list[Any]) -> Any:
         if node.op is CUSTOM:
             return custom_results(node, args)
-        return args[node.op is KNOWN] if node.op in MARKERS else None
+        return args[node.op is PRECOMPUTED] if node.op in MARKERS else None
 
     # A derivative rule reads its own node's result, and so bypasses the marker on that result.
-    given = {node.args[0]: node.args[1] for node in ancestors(outputs) if node.op is KNOWN}
+    given = {node.args[0]: node.args[1] for node in ancestors(outputs) if node.op is PRECOMPUTED}
     return rewrite(outputs, rule, given)

@@ -14,7 +14,7 @@ _OWN_AXES = {p.DIAGONAL: 2, p.DIAGONAL_MATRIX: 1}
 
 
 def sink_into_loops(outputs: Nodes) -> list[Node]:
-    if not any(node.op is p.JOIN for node in ancestors(outputs)):
+    if not any(node.op is p.FROM_TILES for node in ancestors(outputs)):
         return list(outputs)
     late: dict[Node, bool] = {}
 
@@ -28,8 +28,8 @@ def sink_into_loops(outputs: Nodes) -> list[Node]:
     def rule(node: Node, args: list[Any]) -> Node | None:
         if node.parts or node.tagged or not all(isinstance(arg, Node) for arg in args):
             return None
-        joins = [arg for arg in args if arg.op is p.JOIN]
-        if not joins or any(is_late(x.args[0] if x.op is p.JOIN else x) for x in args):
+        joins = [arg for arg in args if arg.op is p.FROM_TILES]
+        if not joins or any(is_late(x.args[0] if x.op is p.FROM_TILES else x) for x in args):
             return None
         return _sunk(node, args, joins[0])
 
@@ -43,12 +43,12 @@ def _sunk(node: Node, args: list[Node], join: Node) -> Node | None:
         """The node within the loop, given each argument's axis of samples."""
         operands = []
         for arg, own in zip(args, axes, strict=True):
-            if arg.op is p.JOIN and arg.params["axis"] != own:
+            if arg.op is p.FROM_TILES and arg.params["axis"] != own:
                 return None
-            operands.append(arg if own is None else p.SPLIT(arg, axis=own, size=size * TAG))
+            operands.append(arg if own is None else p.TO_TILES(arg, axis=own, size=size * TAG))
         return op(*operands, **{**node.params, **params})
 
-    if op.elementwise or op in (p.STOP, p.FREEZE):
+    if op.elementwise or op in (p.DETACH, p.NO_GRAD):
         axes = [axis - join.ndim + arg.ndim for arg in args]
         result = inside(
             [a if a >= 0 and x.shape[a] == size else None for a, x in zip(axes, args, strict=True)]
@@ -71,4 +71,4 @@ def _sunk(node: Node, args: list[Node], join: Node) -> Node | None:
         return None
     if result is None or not result.tagged:
         return result
-    return p.JOIN(result, axis=result.shape.index(size * TAG), size=size)
+    return p.FROM_TILES(result, axis=result.shape.index(size * TAG), size=size)

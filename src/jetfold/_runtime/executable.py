@@ -131,7 +131,9 @@ class Executable:
 
     @functools.cached_property
     def _longest_axis(self) -> tuple[int, tile_sizes.Footprint]:
-        entries = {max(x.shape) for x in self.nodes if x.tagged and (x.op is p.SPLIT or not x.args)}
+        entries = {
+            max(x.shape) for x in self.nodes if x.tagged and (x.op is p.TO_TILES or not x.args)
+        }
         extent = max(entries)
         return extent, tile_sizes.footprint(self.graph.outputs, extent)
 

@@ -45,7 +45,11 @@ def groups(graph: Graph, wanted: Collection[int], touched: list[frozenset[int]])
     reach: dict[Node, int] = {graph.inputs[i]: 1 << i for i in wanted}
     path = between(reach, graph.outputs)
     for node in path:
-        if node.inexact and (node.op.differentiable or node.op is PART) and node.op is not p.FREEZE:
+        if (
+            node.inexact
+            and (node.op.differentiable or node.op is PART)
+            and node.op is not p.NO_GRAD
+        ):
             mask = 0
             for arg in _differentiated(node):
                 mask |= reach.get(arg, 0)
@@ -87,9 +91,9 @@ def groups(graph: Graph, wanted: Collection[int], touched: list[frozenset[int]])
 
 
 def _differentiated(node: Node) -> Nodes:
-    if node.op is p.KNOWN or node.op is p.GATE:
+    if node.op is p.PRECOMPUTED or node.op is p.GATE:
         return node.args[:1]
-    return node.args[1:] if node.op is p.RELABEL else node.args
+    return node.args[1:] if node.op is p.UNTRACKED_WRITE else node.args
 
 
 def touched_by_kinks(graph: Graph) -> list[frozenset[int]]:
@@ -100,7 +104,7 @@ def touched_by_kinks(graph: Graph) -> list[frozenset[int]]:
     reach = {node: 1 << i for i, node in enumerate(graph.inputs) if node.inexact}
     touched: dict[Node, int] = {}
     for node in between(reach, graph.outputs):
-        if not node.inexact or node.op in (p.STOP, p.FREEZE):
+        if not node.inexact or node.op in (p.DETACH, p.NO_GRAD):
             continue
         mask = kinked = 0
         for arg in node.args:

@@ -40,7 +40,7 @@ def _tagged_axis(node: Node) -> int:
 
 
 def _is_entry(node: Node) -> bool:
-    return node.op is p.SPLIT or (node.op is LEAF and node.tagged)
+    return node.op is p.TO_TILES or (node.op is LEAF and node.tagged)
 
 
 def can_tile(nodes: Nodes) -> bool:
@@ -90,14 +90,14 @@ def _extends_sum(
     """Partial sums are added within the tile, so that the loop keeps one total and not several."""
     return (
         node.op in (p.ADD, p.SUB, p.NEG, p.PERMUTE, p.RESHAPE)
-        and all(x in exits and x.op is not p.JOIN and not x.tagged for x in node.args)
+        and all(x in exits and x.op is not p.FROM_TILES and not x.tagged for x in node.args)
         and all(len(users[x]) == 1 and x not in returned for x in node.args)
         and len({(stage[x], extent[x], x.size) for x in node.args}) == 1
     )
 
 
 def _body(leaving: Nodes, size: int, extent: Any, exits: Any) -> tuple[Body, list[Node]]:
-    results = [node.args[0] if node.op is p.JOIN else node for node in leaving]
+    results = [node.args[0] if node.op is p.FROM_TILES else node for node in leaving]
     own, seen, stack = set(results), set(results), list(results)
     outside = []
     while stack:
@@ -114,7 +114,9 @@ def _body(leaving: Nodes, size: int, extent: Any, exits: Any) -> tuple[Body, lis
     graph = Graph(list(local.values()), carry_over(results, local))
     axes = tuple(_tagged_axis(node) if node.tagged else None for node in outside)
     leaves = tuple(_tagged_axis(node) if node.tagged else None for node in results)
-    return Body(graph, size, axes, leaves), [x.args[0] if x.op is p.SPLIT else x for x in outside]
+    return Body(graph, size, axes, leaves), [
+        x.args[0] if x.op is p.TO_TILES else x for x in outside
+    ]
 
 
 class Tiles:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from jetfold._graph import LEAF, Node, measure
-from jetfold._primitives.shape import solid
+from jetfold._primitives.shape import without_unit_axes
 
 _PER_ENTRY = 12
 """Streaming one entry through memory takes as long as this many operations of a matrix product."""
@@ -20,7 +20,7 @@ def node_cost(node: Node) -> float:
         return _PER_CALL / 2
     entries = measure(node.size) + sum(measure(arg.size) for arg in node.args)
     if node.op.elementwise and any(1 < arg.size < node.size for arg in node.args):
-        entries += _PER_ROW * measure(node.size // solid(node.shape)[-1])
+        entries += _PER_ROW * measure(node.size // without_unit_axes(node.shape)[-1])
     return _PER_CALL + _PER_ENTRY * entries + (measure(node.op.flops(node)) if node.op.flops else 0)
 
 

@@ -111,15 +111,15 @@ class Mark(Step):
         return operands[:1]
 
 
-ALIAS, DETACH, NO_GRAD = Mark(None), Mark(p.STOP), Mark(p.FREEZE)
+ALIAS, DETACH, NO_GRAD = Mark(None), Mark(p.DETACH), Mark(p.NO_GRAD)
 
 
 @dataclass(frozen=True)
-class Relabel(Step):
+class UntrackedWrite(Step):
     forward: bool
 
     def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
-        return [p.RELABEL(*operands, forward=self.forward)]
+        return [p.UNTRACKED_WRITE(*operands, forward=self.forward)]
 
     def replay(self, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
         return operands[:1]
@@ -233,7 +233,7 @@ def build(tape: Tape, numbers: Sequence[float | None], lines: Sequence[str] | No
                 elements[value] = node
             if value in known:
                 known[value] = leaf(node.type)
-                node = p.KNOWN(node, known[value])
+                node = p.PRECOMPUTED(node, known[value])
             if value in marked:
                 node = variables[value] = p.VARIABLE(node, name=value)
             values.append(node)

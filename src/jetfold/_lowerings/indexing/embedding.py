@@ -19,10 +19,10 @@ def _rows(table: Node, index: Node, padding: int, by_frequency: bool) -> Node:
     rows = p.take(table, places)
     column = places.shape + (1,) * (table.ndim - 1)
     if padding >= 0:
-        rows = p.DAMPED(rows, p.reshape(p.ne(places, padding), column))
+        rows = p.SCALE_COTANGENT(rows, p.reshape(p.ne(places, padding), column))
     if by_frequency:
         counts = tally(p.reshape(places, (places.size,)), 0, table.shape[0])
-        rows = p.DAMPED(rows, p.reshape(p.like(p.take(counts, places), table), column))
+        rows = p.SCALE_COTANGENT(rows, p.reshape(p.like(p.take(counts, places), table), column))
     return rows
 
 

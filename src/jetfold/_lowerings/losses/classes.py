@@ -55,7 +55,7 @@ def _nll_with_weight(
 ) -> tuple[Node, Node]:
     losses, total = _class_losses(x, target, weight, ignored)
     unused = reduction == NONE and x.ndim > 1
-    return reduced(losses, reduction, total), p.like(0, x) if unused else p.STOP(total)
+    return reduced(losses, reduction, total), p.like(0, x) if unused else p.DETACH(total)
 
 
 @lowering(aten.nll_loss, aten.nll_loss2d, aten.nll_loss_nd)

@@ -58,7 +58,7 @@ def _smooth_l1(x: Node, target: Node, reduction: int, beta: float) -> Any:
 
 def _floored(variance: Node, floor: float) -> Node:
     """As in PyTorch, the gradient passes as if nothing had been raised to the floor."""
-    raised = p.RELABEL(p.full(floor, variance.type), variance, forward=True)
+    raised = p.UNTRACKED_WRITE(p.full(floor, variance.type), variance, forward=True)
     return p.where(variance < floor, raised, variance)
 
 

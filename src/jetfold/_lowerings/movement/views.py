@@ -14,7 +14,7 @@ lowering(aten.view.default, aten._unsafe_view, aten._reshape_copy)(p.reshape)
 lowering(aten.permute)(p.permute)
 lowering(aten.unsqueeze)(p.unsqueeze)
 lowering(aten.flip)(p.flip)
-lowering(aten.detach)(p.STOP)
+lowering(aten.detach)(p.DETACH)
 lowering(aten._conj, aten._conj_physical)(p.conj)
 
 

@@ -28,7 +28,7 @@ def _running_statistics(
     return [
         None
         if old is None
-        else p.STOP(p.like(widened(old) * (1 - momentum) + mean_of(new, 0) * momentum, old))
+        else p.DETACH(p.like(widened(old) * (1 - momentum) + mean_of(new, 0) * momentum, old))
         for old, new in zip(running, (mean, unbiased), strict=True)
     ]
 

@@ -42,4 +42,4 @@ BITCAST = Primitive(
 
 @lowering(aten.view.dtype)
 def _view_as_dtype(x: Node, dtype: torch.dtype) -> Node:
-    return p.STOP(x) if dtype is x.dtype else BITCAST(x, dtype=dtype)
+    return p.DETACH(x) if dtype is x.dtype else BITCAST(x, dtype=dtype)

@@ -31,7 +31,7 @@ def _quantised(x: Node, scale: p.Operand, zero: p.Operand, low: int, high: int) 
     level = ROUND(scaled + offset) if getattr(zero, "inexact", False) else ROUND(scaled) + offset
     inside = (level >= low) & (level <= high)
     value = p.like(p.like(clamp(level, low, high) - offset, single) * scale, x)
-    return STRAIGHT_THROUGH(p.STOP(value), p.where(inside, x, 0)), inside
+    return STRAIGHT_THROUGH(p.DETACH(value), p.where(inside, x, 0)), inside
 
 
 lowering(aten.fake_quantize_per_tensor_affine_cachemask)(_quantised)

@@ -138,5 +138,5 @@ def _glu(x: Node, dim: int) -> Node:
 
 @lowering(aten.log_sigmoid_forward)
 def _log_sigmoid_forward(x: Node) -> tuple[Node, Node]:
-    scratch = p.STOP(p.EXP(-p.ABS(x))) if x.device == p.CPU else p.zeros(x.type.with_shape((0,)))
+    scratch = p.DETACH(p.EXP(-p.ABS(x))) if x.device == p.CPU else p.zeros(x.type.with_shape((0,)))
     return LOGSIGMOID(x), scratch

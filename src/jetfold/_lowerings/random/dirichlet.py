@@ -26,7 +26,7 @@ def beta_slope(sample: Node, concentration: Node, total: Node) -> Node:
     """
     x, a, n = (p.unsqueeze(p.convert(v, torch.float64), -1) for v in (sample, concentration, total))
     rise = a - n * x
-    width = p.STOP(1 / (p.ABS(rise) + p.SQRT(n * x * (1 - x))))
+    width = p.DETACH(1 / (p.ABS(rise) + p.SQRT(n * x * (1 - x))))
     width = p.where(rise > 0, -width, width)
     points, weights = half_line(x, 3000)
     u = LOGIT(x)

@@ -37,7 +37,7 @@ def quantile_slope(concentration: Node, sample: Node) -> Node:
     a, x = (p.unsqueeze(p.convert(v, torch.float64), -1) for v in (concentration, sample))
     raised = a + 1
     score = p.LOG(x) - DIGAMMA(raised)
-    width = p.STOP(1 / (p.ABS(raised - x) + p.SQRT(x)))
+    width = p.DETACH(1 / (p.ABS(raised - x) + p.SQRT(x)))
     width = p.where(x < raised, -width, width)
     points, weights = half_line(x, 90)
     s = clamp(width * points, high=30)

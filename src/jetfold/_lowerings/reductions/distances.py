@@ -86,7 +86,7 @@ def _squares_kernel(x: Tensor, y: Tensor, exact: bool) -> Tensor:
 
 def _centred(x: Node, y: Node) -> tuple[Node, Node]:
     """From the point of their bounding box that is nearest the origin, so no coordinate grows."""
-    points = p.STOP(p.concat([x, y], -2))
+    points = p.DETACH(p.concat([x, y], -2))
     low, high = amin(points, -2, keep=True), amax(points, -2, keep=True)
     centre = p.where(low > 0, low, p.where(high < 0, high, 0))
     return x - centre, y - centre

@@ -104,7 +104,7 @@ def _clamp(x: Node, low: p.Operand | None, high: p.Operand | None = None) -> Nod
     nodes = [None if bound is None else p.like(bound, x) for bound in (low, high)]
     if not any(isinstance(bound, Node) and bound.op is not p.WEAK for bound in bounds):
         lower, upper = (p.like(math.nan, x) if bound is None else bound for bound in nodes)
-        return p.where(p.eq(x, lower) | p.eq(x, upper), p.STOP(x), clamp(x, low, high))
+        return p.where(p.eq(x, lower) | p.eq(x, upper), p.DETACH(x), clamp(x, low, high))
     return _clamp_by_tensors(x, *nodes)
 
 

@@ -38,7 +38,7 @@ def _attention(query: Node, key: Node, value: Node, *mask: Node, **params: Any) 
 
 def _flash_definition(query: Node, key: Node, value: Node, *mask: Node, **params: Any) -> Any:
     # Only the backward kernel reads the second part, and its rules allow for that.
-    normaliser = p.STOP(logsumexp(_scores(query, key, mask, **params), -1))
+    normaliser = p.DETACH(logsumexp(_scores(query, key, mask, **params), -1))
     return [_attention(query, key, value, *mask, **params), normaliser]
 
 

@@ -42,4 +42,4 @@ class Constants:
             return False
         if x.op is LEAF:
             return x in self.given
-        return x.op in (p.STOP, p.FREEZE) or (x.op.kernel is not None and x.op.pure)
+        return x.op in (p.DETACH, p.NO_GRAD) or (x.op.kernel is not None and x.op.pure)

@@ -21,7 +21,17 @@ Array = Any
 LIMIT = 1 << 22
 """The most terms that one node may have. Beyond it, its operands count as used."""
 _LARGEST_SCALED = 1 << 16
-_VIEWS = {PART, p.STOP, p.FREEZE, p.CONVERT, p.SPLIT, p.JOIN, p.RESHAPE, p.PERMUTE, p.BROADCAST}
+_VIEWS = {
+    PART,
+    p.DETACH,
+    p.NO_GRAD,
+    p.CONVERT,
+    p.TO_TILES,
+    p.FROM_TILES,
+    p.RESHAPE,
+    p.PERMUTE,
+    p.BROADCAST,
+}
 _VIEWS |= {p.FLIP, p.DIAGONAL, p.SLICE}
 _ELEMENTWISE = {p.NEG, p.ADD, p.SUB, p.WHERE, p.MUL, p.DIV}
 LINEAR = _VIEWS | _ELEMENTWISE | {p.SUM, p.CONCAT, p.CONTRACT, p.TAKE, p.GATHER}
@@ -121,9 +131,9 @@ class Tracker:
         op, params, arg = node.op, node.params, node.args[0]
         if op is PART:  # the result of a `vmap`
             return x.each(lambda a: a[None])
-        if op in (p.STOP, p.FREEZE):
+        if op in (p.DETACH, p.NO_GRAD):
             return self._apart(x)
-        if op in (p.SPLIT, p.JOIN, p.CONVERT):
+        if op in (p.TO_TILES, p.FROM_TILES, p.CONVERT):
             return x if node.dtype.is_floating_point else None
         axes = _collapsed(x, arg)
         if op is p.RESHAPE:

@@ -10,7 +10,7 @@ from jetfold import _torch
 from jetfold._errors import unsupported, user_line
 from jetfold._tracing.aliasing.views import Ref, WriteBack, overlaps
 from jetfold._tracing.placeholder import Placeholder
-from jetfold._tracing.tape import Relabel
+from jetfold._tracing.tape import UntrackedWrite
 from jetfold._tracing.trace import Trace
 
 aten = torch.ops.aten
@@ -59,7 +59,7 @@ def write(trace: Trace, ref: Ref, value: int) -> None:
         link, value = parent, whole
     if unseen:
         value = trace.record(
-            Relabel(True), (value, root.value), trace.flags_of((value, root.value))
+            UntrackedWrite(True), (value, root.value), trace.flags_of((value, root.value))
         )
     root.value = value
     trace.outside.written(root)

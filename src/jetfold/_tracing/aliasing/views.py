@@ -90,8 +90,8 @@ class WriteBack(Step):
         """`whole` is what the view's first argument stands for."""
         if view.op is BITCAST:
             value = BITCAST(value, dtype=whole.dtype)
-        if view.op in (p.STOP, BITCAST):
-            return p.RELABEL(value, whole, forward=False)
+        if view.op in (p.DETACH, BITCAST):
+            return p.UNTRACKED_WRITE(value, whole, forward=False)
         if view.op is p.SLICE and view.params["step"] == 1:
             return _spliced(whole, value, view.params["axis"], view.params["start"])
         partial = view.op in (p.SLICE, p.DIAGONAL, p.TAKE, UNFOLD)

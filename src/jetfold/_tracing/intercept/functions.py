@@ -133,7 +133,7 @@ def _set_data(trace: Trace, func: Any, tensor: Tensor, new: Tensor) -> None:
         operands = (trace.value_of(new.detach()), trace.value_of(tensor))
         value = operands[0]
         if alike:
-            value = trace.record(tape.Relabel(False), operands, trace.flags_of(operands))
+            value = trace.record(tape.UntrackedWrite(False), operands, trace.flags_of(operands))
         elif trace.varies(tensor):
             what = "assigning another shape or dtype to the .data of a differentiated tensor"
             raise unsupported(what, "Use a new tensor.")
