@@ -13,13 +13,13 @@ from jetfold._backends.python import Code
 from jetfold._config import config
 from jetfold._graph import NOMINAL, TAG, Graph, ancestors, consumers, is_tagged
 from jetfold._kernels import dense
+from jetfold._runtime.variants import Variant, Variants
 from jetfold._schedule import order, tile_sizes, tiling
 from jetfold._schedule.layout import Strides
 from jetfold._targets.limits import budget_on, device_of, refuse_if_too_large
 
-Compiler = Callable[
-    [Graph, Sequence[Any], int | None, int | None, int, bool], Callable[..., Any] | None
-]
+Function = Callable[..., list[Tensor]]
+Compiler = Callable[[Graph, Sequence[Tensor], int | None, int | None, int, bool], Function | None]
 """`(graph, example_inputs, unit, n, owned, tile)` gives a function of the inputs, or declines.
 
 The results of a `tile` may be written over when the next tile runs.
@@ -27,6 +27,8 @@ The results of a `tile` may be written over when the next tile runs.
 
 _TILES_TO_PACK = 4
 """With fewer tiles, rearranging the weights once costs more than it saves."""
+_ANY_LENGTH = Variant()
+"""A tile's generated Python takes the length as an argument."""
 
 
 class Call(NamedTuple):
@@ -43,7 +45,7 @@ class Call(NamedTuple):
         return size // TAG if self.size is None else size // NOMINAL * self.size
 
 
-def strides_of(tensors: Sequence[Any]) -> list[Strides | None]:
+def strides_of(tensors: Sequence[Tensor | None]) -> list[Strides | None]:
     return [None if tensor is None else tensor.stride() for tensor in tensors]
 
 
@@ -60,14 +62,17 @@ class Loop:
     """The tiles of one loop. Its code is generated when the strides of its operands are known."""
 
     def __init__(
-        self, body: tiling.Body, budget: int, chunk: int | None, compiler: Compiler | None
-    ):
-        self.body, self.compiler = body, compiler
+        self,
+        body: tiling.Body,
+        budget: int,
+        chunk: int | None,
+        compiler: Compiler | None,
+        variants: Variants,
+    ) -> None:
+        self.body, self.compiler, self.variants = body, compiler, variants
         self.footprint = tile_sizes.footprint(body.graph.outputs, body.extent)
         device = device_of(body.graph.outputs)
         self.longest = min(tile_sizes.longest(self.footprint, device, budget), chunk or TAG)
-        self.code: Code | None = None
-        self.compiled: dict[int, Callable[..., Any] | None] = {}
         users = consumers(ancestors(body.graph.outputs))
         self.streamed = [
             not x.tagged and any(user.op.elementwise for user in users.get(x, ()))
@@ -82,21 +87,30 @@ class Loop:
         )
         compiling, summing = self.compiler is not None, None in self.body.exits
         tiles = tile_sizes.tiles(count, self.longest, equal=compiling, overlapping=not summing)
-        usual = len(tiles[0])
+        compiled = self._compiled(operands, usual := len(tiles[0]))
+        graph, extent = self.body.graph, self.body.extent
 
-        def kernel(length: int, *tile: Tensor) -> Any:
-            graph, extent = self.body.graph, self.body.extent
-            if self.compiler is not None and length == usual and length not in self.compiled:
-                self.compiled[length] = self.compiler(graph, tile, extent, length, 0, True)
-            if (compiled := self.compiled.get(length)) is not None:
+        def kernel(length: int, *tile: Tensor) -> list[Tensor]:
+            if compiled is not None and length == usual:
                 return compiled(*tile)
-            if self.code is None:
-                self.code = Code(graph, strides_of(tile), extent)
-            return self.code.function(length, *tile)
+            generate = lambda: Code(graph, strides_of(tile), extent).function
+            function: Function = self.variants.get(self, _ANY_LENGTH, generate)
+            return function(length, *tile)
 
-        packing = len(tiles) >= _TILES_TO_PACK and self.compiled.get(usual) is None
+        packing = len(tiles) >= _TILES_TO_PACK and compiled is None
         with dense.reusing(self._shared(operands) if packing else ()):
             return tiling.run_loop(self.body, operands, tiles, kernel)
+
+    def _compiled(self, operands: Sequence[Tensor], length: int) -> Function | None:
+        if (compiler := self.compiler) is None:
+            return None
+
+        def compile_first_tile() -> Function | None:
+            pairs = zip(operands, self.body.axes, strict=True)
+            tile = [x if axis is None else x.narrow(axis, 0, length) for x, axis in pairs]
+            return compiler(self.body.graph, tile, self.body.extent, length, 0, True)
+
+        return self.variants.get(self, Variant(length=length), compile_first_tile)
 
     def _shared(self, operands: Sequence[Tensor]) -> list[Tensor]:
         """The operands whose memory every tile reads alike."""
@@ -114,14 +128,19 @@ class Executable:
         compiler: Compiler | None = None,
         tiled: bool = True,
         owned: int | None = None,
+        variants: Variants | None = None,
     ) -> None:
-        """The first `owned` outputs, by default all, are for the user; the rest are residuals."""
+        """The first `owned` outputs, by default all, are for the user; the rest are residuals.
+
+        `variants` is the table of the program that this graph is a part of.
+        """
         self.owned = len(graph.outputs) if owned is None else owned
         self.graph, self.compiler = graph, compiler
         self.nodes = ancestors(graph.outputs)
         self.tileable = tiled and tiling.can_tile(self.nodes)
-        self._variants: dict[Any, Callable[..., list[Tensor]]] = {}
-        self._latest: tuple[Any, Callable[..., list[Tensor]] | None] = (None, None)
+        self.variants = Variants() if variants is None else variants
+        self._chosen: tuple[object, Variant] = (None, Variant())
+        """The last call's conditions and variant. Choosing costs half as much as a small call."""
         self._largest_call = -1
         self.device = device_of(self.nodes)
 
@@ -150,34 +169,41 @@ class Executable:
         """The graph that a call runs: with loops, if it is tiled."""
         if not self.is_tiled(call):
             return self.graph
-        loop = functools.partial(Loop, budget=self.budget, chunk=call.chunk, compiler=self.compiler)
+        loop = functools.partial(
+            Loop,
+            budget=self.budget,
+            chunk=call.chunk,
+            compiler=self.compiler,
+            variants=self.variants,
+        )
         return Graph(self.graph.inputs, tiling.cut(self.graph.outputs, loop))
 
-    def __call__(self, tensors: Sequence[Any], call: Call) -> list[Tensor]:
-        conditions, function = self._latest  # choosing again would cost as much as a small program
-        threads = torch.get_num_threads() if self.compiler else None
-        with _torch.bare_kernels():
-            tensors = _torch.materialised(tensors)
-            if function is None or conditions != (call, config.memory_budget, threads):
-                function = self._variant(tensors, call, threads)
-                self._latest = (call, config.memory_budget, threads), function
-            return function(call.size, *tensors)
+    def compiled_graphs(self, call: Call) -> list[Graph]:
+        """The graphs that a call hands to the compiler: each loop's body, or else the whole."""
+        if not self.is_tiled(call):
+            return [self.graph]
+        loops = [x for x in ancestors(self.outer(call).outputs) if x.op is tiling.LOOP]
+        return [x.params["body"].run.body.graph for x in loops]
 
-    def _variant(
-        self, tensors: Sequence[Any], call: Call, threads: int | None
-    ) -> Callable[..., list[Tensor]]:
+    def __call__(self, tensors: Sequence[Any], call: Call) -> list[Tensor]:
+        threads = torch.get_num_threads() if self.compiler else None
+        conditions, variant = self._chosen
+        if conditions != (now := (call, config.memory_budget, threads)):
+            variant = self._variant(call, threads)
+            self._chosen = now, variant
+        with _torch.bare_kernels():
+            given = _torch.materialised(tensors)
+            generate = lambda: self._generate(given, call, variant.tiled)
+            return self.variants.get(self, variant, generate)(call.size, *given)
+
+    def _variant(self, call: Call, threads: int | None) -> Variant:
         if (call.size or 0) > self._largest_call:
             self._refuse_the_impossible(call)
         tiled = self.is_tiled(call)
-        key = (tiled, self.budget, call.chunk, threads)
-        function = self._variants.get(key)
-        if function is None:
-            if len(self._variants) > 4:
-                self._variants.clear()
-            function = self._variants[key] = self._generate(tensors, call, tiled)
-        return function
+        length = call.size if self.compiler and not tiled else None
+        return Variant(tiled, config.memory_budget, call.chunk, threads, length)
 
-    def _generate(self, tensors: Sequence[Any], call: Call, tiled: bool) -> Callable[..., Any]:
+    def _generate(self, tensors: Sequence[Any], call: Call, tiled: bool) -> Function:
         _keep_freed_memory()
         graph, unit = self.outer(call), None if call.size is None else NOMINAL
         if self.compiler is not None and not tiled:
