@@ -6,13 +6,7 @@ import torch
 
 from jetfold._graph import Nodes, is_tagged, owner
 from jetfold._schedule import order
-
-_CPU_WIDEST = 3 << 19
-"""On a CPU, a tile's typical value should stay in the second-level cache,"""
-_CPU_AMORTISED = 4
-"""unless the tile would then move less than this many bytes for each byte of shared weights."""
-_CPU_WORKING_SET = 56 << 20
-"""All of its values should fit in memory that the allocator hands out again."""
+from jetfold._targets import target_of
 
 
 class Footprint(NamedTuple):
@@ -51,11 +45,13 @@ def footprint(outputs: Nodes, extent: int) -> Footprint:
 
 
 def longest(footprint: Footprint, device: torch.device, budget: int) -> int:
-    if device.type != "cpu":
+    """The length of the fastest tile that fits the budget. `Cache` explains the three bounds."""
+    cache = target_of(device).cache
+    if cache is None:
         return max(int(budget / footprint.peak), 1)
-    cached = _CPU_WIDEST / footprint.typical
-    amortised = _CPU_AMORTISED * footprint.shared / footprint.moved
-    fitting = min(budget, _CPU_WORKING_SET) / footprint.peak
+    cached = cache.typical_value / footprint.typical
+    amortised = cache.moved_per_shared * footprint.shared / footprint.moved
+    fitting = min(budget, cache.working_set) / footprint.peak
     return max(int(min(max(cached, amortised), fitting)), 1)
 
 

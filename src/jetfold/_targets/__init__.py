@@ -1,1 +1,24 @@
-"""What a device's work costs, and how much memory it may take."""
+"""What a device's work costs, how much memory it may take, and which kernels suit it."""
+
+import dataclasses
+import functools
+
+import torch
+
+from jetfold._targets import cpu, cuda
+from jetfold._targets.target import Target
+
+__all__ = ["Target", "target_of"]
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return cpu.target()
+    if device.type == "cuda":
+        return cuda.target(torch.cuda.get_device_properties(device).total_memory)
+    # Of any other device we know only that the CPU's own kernels do not run there. It gets the only
+    # costs that were measured, and no bound on its memory.
+    unknown = cuda.target(capacity=1 << 63)
+    kernels = unknown.kernels._replace(float64=False)
+    return dataclasses.replace(unknown, name=device.type, costs=cpu.COSTS, kernels=kernels)

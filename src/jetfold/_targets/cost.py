@@ -2,26 +2,13 @@
 
 from collections.abc import Callable, Iterable
 
-from jetfold._graph import LEAF, Node, measure
-from jetfold._primitives.shape import without_unit_axes
-
-_PER_ENTRY = 12
-"""Streaming one entry through memory takes as long as this many operations of a matrix product."""
-_PER_CALL = 250_000
-"""And so does calling a kernel."""
-_PER_ROW = 24
-"""The entries' worth that each row costs, where a broadcast keeps a kernel from running flat."""
+from jetfold._graph import Node, measure
+from jetfold._targets import target_of
 
 
 def node_cost(node: Node) -> float:
-    if node.op is LEAF:
-        return 0.0
-    if node.op.view:
-        return _PER_CALL / 2
-    entries = measure(node.size) + sum(measure(arg.size) for arg in node.args)
-    if node.op.elementwise and any(1 < arg.size < node.size for arg in node.args):
-        entries += _PER_ROW * measure(node.size // without_unit_axes(node.shape)[-1])
-    return _PER_CALL + _PER_ENTRY * entries + (measure(node.op.flops(node)) if node.op.flops else 0)
+    """The time that a node takes on its own device. See `Target.cost`."""
+    return target_of(node.device).cost(node)
 
 
 def flops(nodes: Iterable[Node], weigh: Callable[[int], float] = measure) -> int:

@@ -1,0 +1,33 @@
+"""The CPU. These figures were measured on x86 processors, in float32."""
+
+from jetfold._config import physical_memory
+from jetfold._targets.target import Cache, Costs, Kernels, Target
+
+COSTS = Costs(per_entry=12, per_call=250_000, per_row=24)
+
+
+def target() -> Target:
+    return Target(
+        name="cpu",
+        costs=COSTS,
+        kernels=Kernels(
+            fused_attention=True,
+            patch_taps=64,  # forming the patches may take one copy for each tap
+            heavy_weight=1 << 17,
+            grouped_channels_last=True,
+            exact_column=1 << 15,  # the kernel adds in order, which then costs float32 a digit
+            float64=True,
+            fused_dropout=False,
+            lstsq_driver="gelsy",
+        ),
+        cache=Cache(
+            typical_value=3 << 19,  # about a second-level cache
+            moved_per_shared=4,
+            working_set=56 << 20,  # beyond it, the allocator returns freed memory to the system
+            kept=96 << 20,
+        ),
+        capacity=physical_memory(),
+        largest_budget=1 << 63,
+        symmetric_terms=96,
+        stacked_weight=256 * 256,
+    )

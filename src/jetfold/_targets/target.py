@@ -1,0 +1,88 @@
+"""The record of what later stages need to know about a device."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jetfold._graph import LEAF, Node, measure
+
+
+class Costs(NamedTuple):
+    """Times, each as the number of a matrix product's operations that would take as long."""
+
+    per_entry: float
+    """Streaming one entry through memory."""
+    per_call: float
+    """Calling a kernel."""
+    per_row: float
+    """The entries' worth that a row costs, where a broadcast keeps a kernel from running flat."""
+
+
+class Cache(NamedTuple):
+    """What makes a tile fast on a device whose cache outruns its memory. Sizes are in bytes."""
+
+    typical_value: int
+    """A tile's typical value stays in the cache up to this size."""
+    moved_per_shared: int
+    """Every tile reads the shared weights again, so it should move this many times their bytes,
+    even if its values then leave the cache."""
+    working_set: int
+    """All of a tile's values together should fit in this much."""
+    kept: int
+    """Keeping more than this of a tiled batch for its backward pass is slower than recomputing."""
+
+
+class Kernels(NamedTuple):
+    """Which of two equal ways to compute an operation suits the device."""
+
+    fused_attention: bool
+    """Attention runs on PyTorch's flash kernel for the CPU, and does not form all of its scores."""
+    patch_taps: int
+    """A convolution with at most this many taps may run as a matrix product of its patches."""
+    heavy_weight: int
+    """From this many entries on, repacking a convolution's weight can rival its arithmetic."""
+    grouped_channels_last: bool
+    """Group normalisation has a kernel that takes images with their channels last."""
+    exact_column: int | None
+    """Batch normalisation loses digits in a column longer than this. `None` means never."""
+    float64: bool
+    """A kernel may widen to float64 where float32 would cancel."""
+    fused_dropout: bool
+    """PyTorch draws a dropout mask inside one kernel, and not as a tensor of its own."""
+    lstsq_driver: str
+    """The driver that `torch.linalg.lstsq` takes by default."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device's costs, memory, tile sizes and choices of kernel. `target_of` finds it."""
+
+    name: str
+    costs: Costs
+    kernels: Kernels
+    cache: Cache | None
+    """`None` if the longest tile that the budget allows is also the fastest."""
+    capacity: int
+    """The device's memory, in bytes."""
+    largest_budget: int
+    """`config.memory_budget` follows the host's memory, so a device with its own bounds it too."""
+    symmetric_terms: int
+    """From this many terms in each sum, multiplying one triangle of a symmetric stack saves more
+    than it costs to pack and unpack the triangle."""
+    stacked_weight: int
+    """From this many entries on, the vectors that meet a weight are faster as one product. A
+    smaller weight is cheap to read again."""
+
+    def cost(self, node: Node) -> float:
+        """The time that a node takes, in the unit of `Costs`."""
+        if node.op is LEAF:
+            return 0.0
+        per_entry, per_call, per_row = self.costs
+        if node.op.view:
+            return per_call / 2
+        size, operands = measure(node.size), [measure(arg.size) for arg in node.args]
+        entries: float = size + sum(operands)
+        if node.op.elementwise and any(x.size not in (0, 1, node.size) for x in node.args) and size:
+            row = next(length for length in reversed(node.shape) if length != 1)
+            entries += per_row * (size // measure(row))
+        arithmetic = measure(node.op.flops(node)) if node.op.flops else 0
+        return per_call + per_entry * entries + arithmetic
