@@ -1,21 +1,46 @@
-"""The settings that users may change."""
+"""The settings that users may change, and the size of memory that their defaults follow."""
 
 import contextlib
-import os
+from collections.abc import Iterator
+from pathlib import Path
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+import psutil
+
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+# By the controller's name, which is empty in version 2 of cgroups: the file that holds the limit,
+# and the entry of `memory.stat` for the memory that the kernel cannot reclaim.
+_CGROUP_NAMES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+
+
+def memory_limits() -> Iterator[tuple[int, int]]:
+    """The limit and the bytes in use of each cgroup that holds this process, which psutil omits.
+
+    A container's limit is at the root of what it sees, and a batch job's is on a group above the
+    process's own, so all the groups between the two count.
+    """
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controller, name = line.split(":", 2)
+        if controller not in _CGROUP_NAMES:
+            continue
+        limit_file, in_use = _CGROUP_NAMES[controller]
+        own = Path(name.lstrip("/"))
+        for group in (own, *own.parents):
+            folder = _CGROUPS / controller / group
+            with contextlib.suppress(OSError, ValueError):  # no such group, or its limit is "max"
+                limit = int((folder / limit_file).read_text())
+                yield limit, _statistic(folder / "memory.stat", in_use)
+
+
+def _statistic(path: Path, name: str) -> int:
+    """Zero if it is not listed: some sandboxes give a limit and no statistics."""
+    words = path.read_text().split() if path.exists() else []
+    return int(words[words.index(name) + 1]) if name in words else 0
 
 
 def physical_memory() -> int:
-    """The machine's memory, or the share of it that a container is held to."""
-    try:
-        size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError):
-        size = 32 << 30  # the system does not say
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError), open(path) as limit:  # or it reads "max"
-            size = min(size, int(limit.read()))
-    return size
+    """The machine's memory, or the share of it that a container or a batch job is held to."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in memory_limits())])
 
 
 class Config:

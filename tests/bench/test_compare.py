@@ -1,15 +1,23 @@
-"""`jetfold compare`, and the files that it reads. `data/results_v1.json` must never change."""
+"""`jetfold compare`, and the files that it reads.
+
+The files in `data` must never change. Version 0.1.0 wrote those in `data/released`.
+"""
 
 import json
 import math
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 
-from jetfold._bench import reading, report
+from jetfold._bench import markdown, reading, report
+from jetfold._bench.reading.run import Timing
+from jetfold._bench.reading.tables import LARGEST_TABLE
 from jetfold._bench.results import Cell, Kernel, Results, as_json, as_table
+from jetfold._bench.workload import Settings
 
 VERSION_1 = Path(__file__).parent / "data" / "results_v1.json"
+RELEASED = VERSION_1.with_name("released")
 HEADER = "| model | task | mean | var |\n| -- | -- | -- | -- |\n"
 TABLE = HEADER + "| net | vjp | 0.5 | 1e-06 |\n| net | functorch vjp | 0.25 | nan |\n"
 
@@ -36,14 +44,44 @@ def stored_results():
     document = json.loads(VERSION_1.read_text())
     cells = [Cell(**record) for record in document["cells"]]
     cells[2].kernels = {name: Kernel(**kernel) for name, kernel in cells[2].kernels.items()}
-    return Results(document["environment"], document["settings"], cells)
+    return Results(document["environment"], Settings(**document["settings"]), cells)
 
 
 def test_version_1_opens():
     plain, failed, ours = reading.read(VERSION_1).timings.values()
-    assert plain == reading.Timing("example", "vjp", 1.0, 0.0625, 3)
+    assert plain == Timing("example", "vjp", 1.0, 0.0625, 3)
     assert (failed.task, failed.failure) == ("functorch vjp", "failed: RuntimeError: no storage")
     assert (ours.task, ours.mean, ours.kernels["aten::copy_"]) == ("jetfold vjp", 0.5, (650, 0.05))
+
+
+@pytest.mark.parametrize("name", ["run.json", "run.md"])
+def test_a_released_file_opens_whole(name, command):
+    cells = json.loads((RELEASED / "run.json").read_text())["cells"]
+    run = reading.read(RELEASED / name)
+    assert not run.partial
+    assert [(timing.model, timing.task) for timing in run.timings.values()] == [
+        (model, task)
+        for model in ("net", "Net", "__réseau__", "broken")
+        for task in ("jvp", "functorch jvp", "jetfold jvp")
+    ]
+    for timing, cell in zip(run.timings.values(), cells, strict=True):
+        assert (timing.failure is None) == (cell["status"] == "ok")
+        if cell["samples"]:
+            first, second = cell["samples"]
+            assert timing.mean == pytest.approx((first + second) / 2)
+            assert timing.variance == pytest.approx((first - second) ** 2 / 2, abs=0, rel=1e-6)
+
+    status, out, err = command(
+        "compare", "--before", RELEASED / name, "--after", RELEASED / "run.md"
+    )
+    assert (status, err) == (0, "")
+    assert [markdown.cells(row)[2] for row in out.splitlines()[2:]] == ["1.0"] * 10 + ["None"] * 2
+
+
+def test_a_released_profile_opens_whole():
+    (cell,) = json.loads((RELEASED / "profiled.json").read_text())["cells"]
+    (timing,) = reading.read(RELEASED / "profiled.json").timings.values()
+    assert {name: kernel._asdict() for name, kernel in timing.kernels.items()} == cell["kernels"]
 
 
 def test_version_1_is_what_bench_writes():
@@ -63,6 +101,87 @@ def test_the_summary_gives_speedups_over_the_fastest_peer_and_the_losses():
     assert "| example | vjp | 1.00 s, 300 MB | failed | - | 500 ms, 100 MB | 2.00x |" in text
     assert "geometric mean is 0.50x, over 2 of 2 rows" in text
     assert "loses in: example jvp (0.12x)" in text
+
+
+def test_neither_many_rows_nor_one_model_carry_the_summary():
+    cells = [
+        Cell(model, f"task{task}", backend, samples=[seconds])
+        for model, tasks, gain in [("tiny", 20, 32), ("even", 1, 1), ("fair", 1, 2)]
+        for task in range(tasks)
+        for backend, seconds in [("autograd", gain), ("jetfold", 1), ("jetfold-jit", 0.5)]
+    ]
+    assert report.averages(cells, "jetfold") == (
+        "For `jetfold` the geometric mean is 4.00x, over 22 of 22 rows. "
+        "Without its best model, tiny, that is 1.41x, and the median model has 2.00x."
+    )
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"status": "OK"}, {"status": " Ok "}, {"backend": "JETFOLD"}, {"model": "Ｅxample"}],
+    ids=str,
+)
+def test_letter_case_in_a_cell_changes_nothing(compare, changes):
+    assert compare(edited(), edited(**changes)) == compare(edited(), edited())
+
+
+def test_a_failure_in_another_letter_case_is_a_failure(compare):
+    status, out, _ = compare(edited(), edited(status="Out Of Memory", reason="killed"))
+    assert status == 1
+    assert out.endswith("newly fails (out of memory: killed)\n")
+
+
+def test_pytorchs_back_ends_are_known_in_any_letter_case(compare):
+    assert compare(edited(), edited().replace("autograd", "Autograd")) == compare(
+        edited(), edited()
+    )
+
+
+@pytest.mark.parametrize("write", [as_json, as_table])
+def test_a_partial_run_passes_no_row_that_it_lacks(compare, write):
+    results = stored_results()
+    results.partial = True
+    status, _, err = compare(edited(), write(results))
+    assert (status, "the run after is partial" in err) == (0, True)
+
+    del results.cells[1:]
+    status, out, err = compare(edited(), write(results))
+    assert (status, "| example | vjp | 1.0 |" in out) == (2, True)
+    assert "cannot rule out a regression" in err
+    assert compare(write(results), edited()).status == 0
+
+
+def test_a_partial_table_keeps_the_four_cells_that_pytorchs_script_reads():
+    results = stored_results()
+    rows = as_table(results).splitlines()[2:]
+    results.partial = True
+    assert as_table(results).splitlines()[2:] == rows
+
+
+TEXTS = [
+    *("a|b", "a\\|b\\", "*a*", "`a`", "__main__", "_a_b_", "<b>a</b>", "[a](b)", "&amp;", "~~a~~"),
+    *("=1+1", "-1", "007", "1e5", "nan", "a_b_c", "_private"),
+]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_a_name_stays_text(compare, tmp_path, text):
+    results = stored_results()
+    results.cells = [Cell(text, "vjp", "autograd", samples=[1.0])]
+    status, out, _ = compare(as_table(results), as_json(results))
+    assert status == 0
+    assert [timing.model for timing in reading.read(tmp_path / "before").timings.values()] == [text]
+
+    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(out)
+    shown = [[(x.type, x.content) for x in t.children] for t in tokens if t.type == "inline"]
+    assert shown[7:10] == [[("text", text)], [("text", "vjp")], [("text", "1.0")]]
+    assert not out.splitlines()[2].startswith(("| =", "| -"))
+
+
+def test_a_reason_stays_on_its_line(compare, tmp_path):
+    after = edited(status="failed", reason="one\n# two \x1b[2J <i> \ud800")
+    out = compare(edited(), after, "--output", tmp_path / "report.md").out
+    assert out.endswith(r"(failed: one # two \\x1b\[2J \<i> \\ud800)" + "\n")
 
 
 def test_pytorchs_speedup_table(compare, tmp_path):
@@ -179,16 +298,20 @@ def test_json_as_people_save_it(compare, encoding):
         (TABLE.replace("net", ""), "after:3: model is empty"),
         (HEADER, "after: holds no results"),
         ("", "after: is empty"),
-        (HEADER + "a\n" * reading.LARGEST_TABLE, "too large to be a table"),
+        (HEADER + "a\n" * LARGEST_TABLE, "too large to be a table"),
         (bytes(range(256)), "no table"),
         ('{\n"format": oops}', "after:2: bad JSON"),
         ('{"a":' * 100_000, "nested too deeply"),
         ('{"cells": []}', "not written by"),
         (edited().replace('"version": 1', '"version": 2'), "format version 2"),
-        (VERSION_1.read_text().replace("0.75", '"fast"'), 'after:15: "fast" is not a time'),
+        (VERSION_1.read_text().replace("0.75", '"fast"'), 'after: cell 1: "fast" is not a time'),
         (edited(samples=[math.nan]), "NaN is not a time"),
         (edited(samples=[]), "'samples' is empty"),
         (edited(model=3), "'model' must be a string, but is 3"),
+        (edited(model=" "), "cell 3: 'model' is empty"),
+        (edited(status="done"), 'cell 3: unknown status "done". The known ones are "ok", "failed"'),
+        (edited(status=None), "'status' must be a string"),
+        (TABLE.replace("net", "réseau").encode("cp1252"), "Save the file as UTF-8"),
         (edited(kernels={"mm": 1}), "expected an object"),
     ],
     ids=lambda value: repr(value[-30:]),

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from jetfold._bench import contender, results
+from jetfold._bench import contender
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and POSIX signals")
 
@@ -181,17 +181,6 @@ def test_ctrl_c_keeps_the_finished_cells_and_leaves_no_worker(workload_file, tmp
     assert process.returncode == 130
     assert "[2/2] slow jvp" in errors
     assert "Traceback" not in errors
-    assert [cell["model"] for cell in json.loads(output.read_text())["cells"]] == ["quick"]
+    saved = json.loads(output.read_text())
+    assert (saved["partial"], [cell["model"] for cell in saved["cells"]]) == (True, ["quick"])
     assert not os.path.exists(f"/proc/{os.readlink(marker)}")
-
-
-def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
-    def interrupt(descriptor):
-        raise KeyboardInterrupt
-
-    path = tmp_path / "results.md"
-    path.write_text("old")
-    monkeypatch.setattr(os, "fsync", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        results.write_atomically(path, "new")
-    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("results.md", "old")]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ Quantities: TypeAlias = list[list[Tensor]]
 _CHUNK = 1 << 20  # elements widened to float64 at a time
 
 
-def _leaves(tree: Any) -> Iterator[Tensor]:
+def _leaves(tree: object) -> Iterator[Tensor]:
     if isinstance(tree, tuple | list):
         for child in tree:
             yield from _leaves(child)
@@ -21,7 +21,7 @@ def _leaves(tree: Any) -> Iterator[Tensor]:
         yield (tensor if tensor.layout == torch.strided else tensor.values()).cpu()
 
 
-def quantities(result: Sequence[Any]) -> Quantities:
+def quantities(result: Sequence[object]) -> Quantities:
     """The dense tensors in each quantity of a call's result."""
     return [list(_leaves(quantity)) for quantity in result]
 

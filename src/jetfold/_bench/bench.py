@@ -1,17 +1,18 @@
 """`jetfold bench`."""
 
-import dataclasses
 import sys
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import torch
 
 from jetfold._bench import registry, report
 from jetfold._bench.environment import environment, usable_cores
 from jetfold._bench.errors import InputError, describe
+from jetfold._bench.outputs import ResultsFile, check_outputs, holds_data
 from jetfold._bench.plot import check_plottable, plot
-from jetfold._bench.results import Results, check_writable, save
+from jetfold._bench.results import Results, as_json, as_table
 from jetfold._bench.runner import Runner
 from jetfold._bench.workload import Settings, Workload
 
@@ -62,6 +63,19 @@ def _list(workloads: Iterable[Workload]) -> None:
         print(layout.format(workload.name, workload.family, count, tasks), flush=True)
 
 
+def _notice(text: str) -> None:
+    print(f"jetfold bench: {text}", file=sys.stderr)
+
+
+def _close(files: Sequence[ResultsFile], results: Results) -> list[Path]:
+    """Saves the run as it ended, and gives the paths at which an earlier file was kept."""
+    kept = [file.path for file in files if not file.close(results)]
+    for file in files:
+        if results.partial and file.partial_path is not None:
+            _notice(f"the partial results are in {file.partial_path}")
+    return kept
+
+
 def bench(options: Namespace) -> int:
     known = registry.workloads(options.files)
     if options.list:
@@ -82,34 +96,40 @@ def bench(options: Namespace) -> int:
     settings = Settings(
         options.size, _device(options.gpu), threads, options.num_iters, options.seed
     )
-    outputs = [path for path in options.output if path is not None]
-    for path in outputs:
-        check_writable(path)
+    progress = _Progress()
+    profile = options.profile or options.trace is not None
+    runner = Runner(settings, progress.step, tuple(options.files), profile, options.trace)
+
+    outputs = [path for path in dict.fromkeys(options.output) if path is not None]
+    traces = [runner.trace_file(c.workload.name, c.task, b) for c in contests for b in c.backends]
     if options.plot:
         check_plottable(options.plot)
     if options.trace:
         options.trace.mkdir(parents=True, exist_ok=True)
+    check_outputs(filter(None, [*outputs, options.plot, *traces]), options.files)
 
-    progress = _Progress()
-    profile = options.profile or options.trace is not None
-    runner = Runner(settings, progress.step, tuple(options.files), profile, options.trace)
-    results = Results(environment(settings.device), dataclasses.asdict(settings))
+    files = [ResultsFile(p, as_json if p.suffix.lower() == ".json" else as_table) for p in outputs]
+    results = Results(environment(settings.device), settings, partial=True)
     try:
         for number, contest in enumerate(contests, 1):
             progress.begin(f"[{number}/{len(contests)}] {contest.workload.name} {contest.task}")
             cells = runner.run(contest)
             results.cells += cells
-            for path in outputs:
-                save(results, path)
+            results.partial = number < len(contests)
+            if results.partial:
+                for file in files:
+                    file.save_partial(results)
             progress.clear()
             print(report.contest_report(cells), flush=True)
     finally:
         progress.clear()
-        if results.cells:  # again, in case Ctrl-C fell between two files
-            for path in outputs:
-                save(results, path)
+        kept = _close(files, results) if results.cells else []
 
     print(report.summary(results), end="")
-    if options.plot:
-        plot(results, options.plot)
-    return 0
+    if options.plot and holds_data(options.plot) and not results.has_samples:
+        kept.append(options.plot)
+    elif options.plot:
+        plot(results.cells, report.conditions(results), options.plot)
+    for path in kept:
+        _notice(f"nothing was measured, so {path} still holds the earlier run")
+    return int(bool(kept))  # or a script would go on to take the earlier run for this one

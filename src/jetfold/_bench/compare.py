@@ -1,18 +1,20 @@
 """`jetfold compare`: PyTorch's speedup table, then what got worse and why."""
 
+import dataclasses
 import math
 import sys
+import unicodedata
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
-from jetfold._bench.reading import Run, Timing, read
-from jetfold._bench.results import (
-    OUTSIDE_KERNELS,
-    Kernel,
-    check_writable,
-    markdown,
-    write_atomically,
-)
+from jetfold._bench import markdown
+from jetfold._bench.errors import InputError
+from jetfold._bench.outputs import check_outputs, holds_data, write_atomically
+from jetfold._bench.reading import read
+from jetfold._bench.reading.run import Key, Run, Timing
+from jetfold._bench.results import OUTSIDE_KERNELS, Kernel
 
 COLUMNS = (
     *("model", "task", "speedup"),
@@ -25,9 +27,30 @@ _KERNELS_SHOWN = 3
 _FUNCTORCH = "functorch "
 
 
-def _in_order(before: Run, after: Run) -> list[tuple[str, str]]:
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
+def _matched(*runs: Run) -> list[Run]:
+    """The runs under keys that ignore letter case, except where it tells two rows apart."""
+    ambiguous = set()
+    for run in runs:
+        spellings = Counter((_folded(model), task) for model, task in run.timings)
+        ambiguous |= {folded for folded, count in spellings.items() if count > 1}
+
+    def key(model: str, task: str) -> Key:
+        folded = _folded(model), task
+        return (model, task) if folded in ambiguous else folded
+
+    return [
+        dataclasses.replace(run, timings={key(*old): t for old, t in run.timings.items()})
+        for run in runs
+    ]
+
+
+def _in_order(before: Run, after: Run) -> list[Key]:
     """The order of `before`, with the rows that only `after` has last within their model."""
-    by_model: dict[str, list[tuple[str, str]]] = {}
+    by_model: dict[str, list[Key]] = {}
     for key in before.timings | after.timings:
         by_model.setdefault(key[0], []).append(key)
     return [key for keys in by_model.values() for key in keys]
@@ -46,7 +69,7 @@ def speedup_table(before: Run, after: Run) -> str:
         for side in (old, new):
             row += [side.mean, side.variance] if side else [None, None]
         rows.append(row)
-    return markdown(COLUMNS, rows)
+    return markdown.table(COLUMNS, rows)
 
 
 def _noise(old: Timing, new: Timing) -> float:
@@ -72,7 +95,7 @@ def _kernel_changes(old: Mapping[str, Kernel], new: Mapping[str, Kernel]) -> lis
         if name == OUTSIDE_KERNELS:
             return f"time outside kernels {growth[name]:+.0%}"
         counts = f"{old.get(name, absent).calls} → {new[name].calls}"
-        return f"`{name}` {growth[name]:+.0%}, {counts} calls"
+        return f"{markdown.code(name)} {growth[name]:+.0%}, {counts} calls"
 
     return [line(name) for name in ranked if name in shown]
 
@@ -81,7 +104,7 @@ def _runs_more_kernels(old: Mapping[str, Kernel], new: Mapping[str, Kernel]) -> 
     return sum(k.calls for k in new.values()) > sum(k.calls for k in old.values())
 
 
-def _dropped_by_pytorch(after: Run) -> set[tuple[str, str]]:
+def _dropped_by_pytorch(after: Run) -> set[Key]:
     """PyTorch's script reports a failure of functorch by writing only the row beside it."""
     if after.conditions or not any(task.startswith(_FUNCTORCH) for _, task in after.timings):
         return set()
@@ -92,7 +115,7 @@ def findings(before: Run, after: Run, threshold: float) -> Iterator[tuple[bool, 
     """A line for each cell that got worse, and whether that counts as a regression."""
     dropped = _dropped_by_pytorch(after)
     for key, old in before.timings.items():
-        new, name = after.timings.get(key), f"{old.model} {old.task}"
+        new, name = after.timings.get(key), markdown.escaped(f"{old.model} {old.task}")
         if old.failure is not None:
             continue
         if new is None:
@@ -100,7 +123,7 @@ def findings(before: Run, after: Run, threshold: float) -> Iterator[tuple[bool, 
                 yield True, f"REGRESSION {name}: newly fails (its row is gone)"
             continue
         if new.failure is not None:
-            yield True, f"REGRESSION {name}: newly fails ({new.failure})"
+            yield True, f"REGRESSION {name}: newly fails ({markdown.escaped(new.failure)})"
             continue
 
         causes, busier = "", False
@@ -118,6 +141,9 @@ def findings(before: Run, after: Run, threshold: float) -> Iterator[tuple[bool, 
 
 
 def _warnings(before: Run, after: Run) -> Iterator[str]:
+    for name, run in (("before", before), ("after", after)):
+        if run.partial:
+            yield f"the run {name} is partial: it did not finish"
     for name, old in before.conditions.items():
         if (new := after.conditions.get(name, old)) != old:
             yield f"the runs differ in {name}: {old} before, {new} after"
@@ -125,18 +151,33 @@ def _warnings(before: Run, after: Run) -> Iterator[str]:
         yield f"{missing} of the {len(before.timings)} rows before have no counterpart after"
 
 
+def _holds_results(path: Path) -> bool:
+    try:
+        return holds_data(path) and bool(read(path).timings)
+    except InputError:
+        return False
+
+
 def compare(options: Namespace) -> int:
     if options.output:
-        check_writable(options.output)
-    before, after = read(options.before), read(options.after)
+        check_outputs([options.output], [options.before, options.after])
+        if _holds_results(options.output):
+            raise InputError(
+                f"{options.output}: holds a run's results. Give the report another name"
+            )
+    before, after = _matched(read(options.before), read(options.after))
     for warning in _warnings(before, after):
-        print(f"jetfold compare: warning: {warning}", file=sys.stderr)
+        print(f"jetfold compare: warning: {markdown.printable(warning)}", file=sys.stderr)
 
     text = speedup_table(before, after)
     found = sorted(findings(before, after, options.threshold), key=lambda finding: not finding[0])
     if found:
         text += "\n" + "".join(f"- {line}\n" for _, line in found)
     if options.output:
-        write_atomically(options.output, text)
+        write_atomically(options.output, text.encode())
     print(text, end="")
-    return int(any(is_regression for is_regression, _ in found))
+    if any(is_regression for is_regression, _ in found):
+        return 1
+    if after.partial and before.timings.keys() - after.timings.keys():
+        raise InputError(f"{options.after}: is partial, so it cannot rule out a regression")
+    return 0

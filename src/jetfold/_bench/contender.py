@@ -58,7 +58,7 @@ class Contender:
                 raise EOFError
             # Left to the kernel, the machine may thrash for minutes or lose the whole container.
             available = available_bytes()
-            if available is not None and available < _RESERVE_BYTES:
+            if available < _RESERVE_BYTES:
                 return OUT_OF_MEMORY, f"stopped with {available / 1e6:.0f} MB left on the machine"
         answer: tuple[str, Any] = self._pipe.recv()
         return answer

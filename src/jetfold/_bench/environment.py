@@ -5,11 +5,11 @@ import datetime
 import importlib.metadata
 import os
 import platform
-from typing import Any
 
 import torch
 
-from jetfold._bench.memory import total_bytes
+from jetfold._bench.results import Environment
+from jetfold._config import physical_memory
 
 
 def usable_cores() -> int:
@@ -26,7 +26,7 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def environment(device: str) -> dict[str, Any]:
+def environment(device: str) -> Environment:
     versions = {"python": platform.python_version()}
     for package in ("jetfold", "torch", "numpy", "scipy", "jax", "folx"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -37,6 +37,6 @@ def environment(device: str) -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "processor": _processor(),
         "cores": usable_cores(),
-        "memory_bytes": total_bytes(),
+        "memory_bytes": physical_memory(),
         "gpu": None if device == "cpu" else torch.cuda.get_device_name(device),
     }

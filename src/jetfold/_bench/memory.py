@@ -1,58 +1,36 @@
 """How much memory this process has used, and how much the machine has left."""
 
 import contextlib
+import re
 import sys
 from pathlib import Path
 
+import psutil
 import torch
 
-_CGROUP = Path("/sys/fs/cgroup")
+from jetfold._config import memory_limits
+
+_STATUS = Path("/proc/self/status")
 
 
-def _field(path: Path | str, name: str) -> int | None:
-    """The number after `name` in one of Linux's status files, if there is such a file."""
-    with contextlib.suppress(OSError), open(path) as lines:
-        for line in lines:
-            if line.startswith(name):
-                return int(line.split()[1])
-    return None
+def available_bytes() -> int:
+    """What can still be allocated, on the machine and in this container."""
+    headrooms = [limit - used for limit, used in memory_limits()]
+    return min([psutil.virtual_memory().available, *headrooms])
 
 
-def _container_headroom() -> int | None:
-    for limit, statistics, used in (
-        ("memory.max", "memory.stat", "anon "),
-        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss "),
-    ):
-        with contextlib.suppress(OSError, ValueError):  # "max" means that there is no limit
-            return int((_CGROUP / limit).read_text()) - (_field(_CGROUP / statistics, used) or 0)
-    return None
-
-
-def available_bytes() -> int | None:
-    """What can still be allocated, on the machine and in this container. None if unknown."""
-    kilobytes = _field("/proc/meminfo", "MemAvailable:")
-    if kilobytes is None:
-        return None
-    headroom = _container_headroom()
-    return 1024 * kilobytes if headroom is None else min(1024 * kilobytes, headroom)
-
-
-def total_bytes() -> int | None:
-    kilobytes = _field("/proc/meminfo", "MemTotal:")
-    return None if kilobytes is None else 1024 * kilobytes
-
-
-def _peak_resident_bytes() -> int | None:
-    # Linux's ru_maxrss starts at the parent's peak, so it serves only where there is no VmHWM.
-    kilobytes = _field("/proc/self/status", "VmHWM:")
-    if kilobytes is not None:
-        return 1024 * kilobytes
+def _peak_resident_bytes() -> int:
+    """psutil gives the peak only on Windows."""
     if sys.platform == "win32":
-        return None
-    import resource
+        return psutil.Process().memory_info().peak_wset
+    else:
+        import resource
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else 1024 * peak
+        # Linux's ru_maxrss starts at the parent's peak, so it serves only where there is no VmHWM.
+        if _STATUS.exists() and (found := re.search(rb"VmHWM:\s*(\d+)", _STATUS.read_bytes())):
+            return 1024 * int(found[1])
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else 1024 * peak
 
 
 class PeakMeter:
@@ -67,11 +45,10 @@ class PeakMeter:
             torch.cuda.reset_peak_memory_stats(device)
         self.start = self._peak()
 
-    def _peak(self) -> int | None:
+    def _peak(self) -> int:
         if self.device == "cpu":
             return _peak_resident_bytes()
         return torch.cuda.max_memory_allocated(self.device)
 
-    def read(self) -> int | None:
-        peak = self._peak()
-        return None if peak is None or self.start is None else max(peak - self.start, 0)
+    def read(self) -> int:
+        return max(self._peak() - self.start, 0)

@@ -1,11 +1,14 @@
 """The comparison as a picture."""
 
 import importlib.util
+import io
+from collections.abc import Sequence
 from pathlib import Path
 
 from jetfold._bench.errors import InputError
-from jetfold._bench.report import OURS, conditions, contests, fastest_peer
-from jetfold._bench.results import OK, Results, check_writable
+from jetfold._bench.outputs import write_atomically
+from jetfold._bench.report import OURS, contests, fastest_peer
+from jetfold._bench.results import OK, Cell
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _PEER_MARKERS = "s^vP*X<>"
@@ -16,17 +19,16 @@ def check_plottable(path: Path) -> None:
         raise InputError(f"{path}: a plot's name must end in one of {', '.join(_SUFFIXES)}")
     if importlib.util.find_spec("matplotlib") is None:
         raise InputError("--plot needs matplotlib: install it, or jetfold's extra 'bench'")
-    check_writable(path)
 
 
-def plot(results: Results, path: Path) -> None:
+def plot(measured: Sequence[Cell], title: str, path: Path) -> None:
     """A row for each task, and a mark for each back end at its speed relative to the best peer."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter
 
     labels = []
     marks: dict[str, list[tuple[float, int]]] = {}
-    for row, cells in enumerate(contests(results.cells)):
+    for row, cells in enumerate(contests(measured)):
         finished = [cell for cell in cells if cell.status == OK]
         peer = fastest_peer(cells)
         labels.append(f"{cells[0].model} {cells[0].task}{'' if peer else ' (no peer ran)'}")
@@ -53,7 +55,9 @@ def plot(results: Results, path: Path) -> None:
     axes.set_yticks(range(len(labels)), labels, fontsize=8)
     axes.set_ylim(len(labels) - 0.5, -0.5)
     axes.grid(alpha=0.25)
-    axes.set_title(conditions(results), fontsize=9)
+    axes.set_title(title, fontsize=9)
     if marks:
         figure.legend(loc="outside upper center", ncols=len(marks), frameon=False)
-    figure.savefig(path, dpi=120)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=120)
+    write_atomically(path, picture.getvalue())

@@ -4,7 +4,8 @@ import itertools
 import statistics
 from collections.abc import Iterable, Sequence
 
-from jetfold._bench.results import OK, OUTSIDE_KERNELS, Cell, Results, markdown
+from jetfold._bench import markdown
+from jetfold._bench.results import OK, OUTSIDE_KERNELS, Cell, Results
 from jetfold._bench.workload import FLOOR, JETFOLD, JIT
 
 OURS = (JETFOLD, JIT)
@@ -90,9 +91,9 @@ def contest_report(cells: Sequence[Cell]) -> str:
 def conditions(results: Results) -> str:
     machine, settings = results.environment, results.settings
     return (
-        f"{machine['gpu'] or machine['processor']}, threads: {settings['num_threads']}, "
-        f"torch {machine['versions']['torch']}, size: {settings['size']}, "
-        f"median of {settings['num_iters']}"
+        f"{machine['gpu'] or machine['processor']}, threads: {settings.num_threads}, "
+        f"torch {machine['versions']['torch']}, size: {settings.size}, "
+        f"median of {settings.num_iters}"
     )
 
 
@@ -104,28 +105,62 @@ def _entry(cell: Cell | None) -> str:
     return f"{duration(cell.median)}, {_megabytes(cell.peak_bytes)}"
 
 
-def summary(results: Results) -> str:
-    """The whole run in one table, with the geometric mean and the cells where jetfold loses."""
-    backends = list(dict.fromkeys(cell.backend for cell in results.cells))
+def table(measured: Sequence[Cell]) -> str:
+    """A row for each task: every back end's time and memory, and jetfold's speedups."""
+    backends = list(dict.fromkeys(cell.backend for cell in measured))
     backends.sort(key=lambda backend: (backend in OURS, backend == JIT))
     modes = [mode for mode in OURS if mode in backends]
-    rows, best = [], {}
-    for cells in contests(results.cells):
+    rows = []
+    for cells in contests(measured):
         by_backend, gains = {cell.backend: cell for cell in cells}, speedups(cells)
-        model, task = cells[0].model, cells[0].task
         entries = [_entry(by_backend.get(backend)) for backend in backends]
-        rows.append([model, task, *entries, *(_ratio(gains.get(mode), 1) for mode in modes)])
-        if gains:
-            best[f"{model} {task}"] = max(gains.values())
+        ratios = [_ratio(gains.get(mode), 1) for mode in modes]
+        rows.append([cells[0].model, cells[0].task, *entries, *ratios])
+    return markdown.table(["model", "task", *backends, *(f"{m} speedup" for m in modes)], rows)
 
-    columns = ["model", "task", *backends, *(f"{mode} speedup" for mode in modes)]
-    text = f"{markdown(columns, rows)}\n{conditions(results)}.\n"
-    if best:
-        mean = statistics.geometric_mean(best.values())
+
+def averages(measured: Sequence[Cell], mode: str) -> str:
+    """One mode's speedups in a few sentences, or nothing if it has no cell that a peer ran too.
+
+    Each model counts once, so that one with many tasks cannot carry the mean. The median, and the
+    mean without the best model, show whether one outlier does.
+    """
+    rows = [cells for cells in contests(measured) if any(c.backend == mode for c in cells)]
+    gains: dict[str, dict[str, float]] = {}
+    for cells in rows:
+        if gain := speedups(cells).get(mode):
+            gains.setdefault(markdown.escaped(cells[0].model), {})[cells[0].task] = gain
+    if not gains:
+        return ""
+    means = {model: statistics.geometric_mean(tasks.values()) for model, tasks in gains.items()}
+    text = (
+        f"For `{mode}` the geometric mean is {statistics.geometric_mean(means.values()):.2f}x, "
+        f"over {sum(map(len, gains.values()))} of {len(rows)} rows."
+    )
+    if len(means) > 2:
+        best = max(means, key=lambda model: means[model])
+        others = statistics.geometric_mean(mean for model, mean in means.items() if model != best)
         text += (
-            "Speedups are over the fastest peer. With jetfold's better mode, their geometric mean "
-            f"is {mean:.2f}x, over {len(best)} of {len(rows)} rows.\n"
+            f" Without its best model, {best}, that is {others:.2f}x, and the median model has "
+            f"{statistics.median(means.values()):.2f}x."
         )
-    if losses := [f"{name} ({gain:.2f}x)" for name, gain in best.items() if gain < 1]:
-        text += f"jetfold loses in: {', '.join(losses)}.\n"
     return text
+
+
+def losses(measured: Sequence[Cell], mode: str) -> dict[str, float]:
+    """The speedups of the rows in which a peer is faster, to the two decimals that are shown."""
+    gains = {f"{c[0].model} {c[0].task}": speedups(c).get(mode, 1.0) for c in contests(measured)}
+    return {name: gain for name, gain in gains.items() if round(gain, 2) < 1}
+
+
+def summary(results: Results) -> str:
+    """The whole run in one table, with the geometric means and the cells where jetfold loses."""
+    lines = [table(results.cells), f"{conditions(results)}."]
+    if any(map(speedups, contests(results.cells))):
+        lines.append("Speedups are over the fastest peer, and a mean counts each model once.")
+    for mode in OURS:
+        lines.append(averages(results.cells, mode))
+        if lost := losses(results.cells, mode):
+            listed = (f"{markdown.escaped(name)} ({gain:.2f}x)" for name, gain in lost.items())
+            lines.append(f"It loses in: {', '.join(listed)}.")
+    return "".join(f"{line}\n" for line in lines if line)

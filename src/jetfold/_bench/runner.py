@@ -59,8 +59,10 @@ class Runner:
 
     def _profile(self, contenders: Sequence[Contender]) -> None:
         for contender in contenders:
-            cell, trace = contender.cell, None
+            cell = contender.cell
             self.progress(f"profiling {cell.backend}")
-            if self.trace_folder is not None:
-                trace = self.trace_folder / f"{cell.model}-{cell.task}-{cell.backend}.json"
+            trace = self.trace_file(cell.model, cell.task, cell.backend)
             cell.kernels = contender.ask("profile", trace)
+
+    def trace_file(self, model: str, task: str, backend: str) -> Path | None:
+        return self.trace_folder and self.trace_folder / f"{model}-{task}-{backend}.json"

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import ParamSpec, TypeAlias, TypeVar
 
 import torch
 
@@ -13,7 +13,10 @@ FORWARD, BACKWARD = "forward", "backward"
 
 # The timed call. Each element of its result is one quantity (a value, a gradient), held in a
 # tensor or in nested sequences of tensors, and is compared with its counterpart as a whole.
-Call: TypeAlias = Callable[[], tuple[Any, ...]]
+Call: TypeAlias = Callable[[], tuple[object, ...]]
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def transforms_of(backend: str) -> ModuleType:
     return importlib.import_module("torch.func" if backend == FUNC else "jetfold")
 
 
-def compiled_for(backend: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled_for(backend: str, function: Callable[P, R]) -> Callable[P, R]:
     """`function`, under `jit` if the back end asks for that."""
     if backend == JIT:
         function = transforms_of(backend).jit(function)

@@ -1,7 +1,7 @@
 """DETR (Carion et al., 2020): a detector whose loss solves an assignment problem in SciPy."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,9 @@ from jetfold._bench.models.resnet import RESNET50_DEPTHS, trunk
 
 NO_OBJECT = 91
 L1_WEIGHT, OVERLAP_WEIGHT = 5, 2
+
+# From a matrix of costs to the rows and the columns that are matched.
+_Solver: TypeAlias = Callable[[Tensor], tuple[Sequence[int], Sequence[int]]]
 
 
 class _Target(NamedTuple):
@@ -77,16 +80,16 @@ def generalised_iou(first: Tensor, second: Tensor) -> Tensor:
     return intersection / union - (hull - union) / hull
 
 
-def _assignment_solver() -> Callable[[Tensor], Any]:
+def _assignment_solver() -> _Solver:
     try:
         from scipy.optimize import linear_sum_assignment
     except ImportError:
         return _needs_scipy
-    solver: Callable[[Tensor], Any] = linear_sum_assignment
+    solver: _Solver = linear_sum_assignment
     return solver
 
 
-def _needs_scipy(cost: Tensor) -> None:
+def _needs_scipy(cost: Tensor) -> NoReturn:
     raise ImportError("detr needs SciPy: install it, or jetfold's extra 'bench'")
 
 

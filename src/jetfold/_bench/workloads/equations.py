@@ -13,7 +13,8 @@ from torch import Tensor
 
 VISCOSITY = 0.01
 
-Field: TypeAlias = Callable[[Any], Any]
+Array: TypeAlias = Any  # PyTorch's or JAX's, and JAX need not be installed
+Field: TypeAlias = Callable[[Array], Array]
 
 
 class Library(NamedTuple):
@@ -32,7 +33,7 @@ class Library(NamedTuple):
 class Operator:
     """`vectors(n, m)` is how many vectors the best known plan sends through a layer, per point."""
 
-    at_point: Callable[[Library, Field, Any], tuple[Any, ...]]
+    at_point: Callable[[Library, Field, Array], tuple[Array, ...]]
     by_autograd: Callable[[Tensor, Tensor], tuple[Tensor, ...]]
     vectors: Callable[[int, int], int]
     is_laplacian: bool = False
@@ -48,8 +49,8 @@ def _divergence(field: Tensor, x: Tensor) -> Tensor:
     return torch.stack(terms).sum(0)
 
 
-def _hessian(F: Library, f: Field, x: Any) -> tuple[Any, ...]:
-    def predict(x: Any) -> tuple[Any, Any]:
+def _hessian(F: Library, f: Field, x: Array) -> tuple[Array, ...]:
+    def predict(x: Array) -> tuple[Array, Array]:
         y = f(x)
         return y, y
 
@@ -61,7 +62,7 @@ def _hessian_by_autograd(y: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     return torch.stack(rows, 1).unflatten(1, (y.shape[1], x.shape[1])), y
 
 
-def _navier_stokes(F: Library, f: Field, x: Any) -> tuple[Any, ...]:
+def _navier_stokes(F: Library, f: Field, x: Array) -> tuple[Array, ...]:
     """Steady flow in the plane, f = (u, v, p): (u·∇)u + ∇p - ν Δu, and ∇·u."""
     flow, slope, curvature = f(x), F.jacrev(f)(x), F.hessian(f)(x)
 
@@ -82,7 +83,7 @@ def _navier_stokes_by_autograd(y: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     )
 
 
-def _burgers(F: Library, f: Field, x: Any) -> tuple[Any, ...]:
+def _burgers(F: Library, f: Field, x: Array) -> tuple[Array, ...]:
     """At the point (x, t): u_t + u u_x - ν u_xx."""
     slope = F.jacrev(f)(x)
     return (slope[0, 1] + f(x)[0] * slope[0, 0] - VISCOSITY * F.hessian(f)(x)[0, 0, 0],)

@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +27,7 @@ from jetfold._bench.workload import (
     transforms_of,
 )
 from jetfold._bench.workloads import equations
-from jetfold._bench.workloads.equations import Library, Operator
+from jetfold._bench.workloads.equations import Array, Library, Operator
 
 JAX, JAX_FORWARD, FOLX = "jax", "jax-fwd", "folx"
 
@@ -56,7 +55,7 @@ def _network(problem: Problem) -> nn.Sequential:
     return network
 
 
-def _mean_squares(outputs: Sequence[Any]) -> Any:
+def _mean_squares(outputs: Sequence[Array]) -> Array:
     first, *rest = [(output**2).mean() for output in outputs]
     return sum(rest, first)
 
@@ -66,12 +65,12 @@ def _torch_call(
 ) -> Call:
     F = None if backend == AUTOGRAD else transforms_of(backend)
 
-    def evaluate(x: Tensor) -> Any:
+    def evaluate(x: Tensor) -> tuple[Tensor, ...]:
         if F is None:
             x = x.detach().requires_grad_()
             return operator.by_autograd(network(x), x)
         library = Library(F.jacfwd, F.jacrev, F.hessian)
-        return F.vmap(lambda point: operator.at_point(library, network, point))(x)
+        return tuple(F.vmap(lambda point: operator.at_point(library, network, point))(x))
 
     if not backward:
         outputs = compiled_for(backend, evaluate)
@@ -79,7 +78,7 @@ def _torch_call(
 
     loss = compiled_for(backend, lambda x: _mean_squares(evaluate(x)))
 
-    def step() -> tuple[Any, ...]:
+    def step() -> tuple[Tensor, list[Tensor]]:
         network.zero_grad()
         value = loss(points)
         value.backward()
@@ -111,8 +110,8 @@ def _jax_call(
         )
     activation = getattr(jax.nn, problem.activation)
 
-    def evaluate(parameters: list[Any], x: Any) -> Any:
-        def f(x: Any) -> Any:
+    def evaluate(parameters: list[Array], x: Array) -> Array:
+        def f(x: Array) -> Array:
             for index in range(0, len(parameters), 2):
                 weight, bias = parameters[index : index + 2]
                 x = (activation(x) if index else x) @ weight + bias
@@ -120,7 +119,7 @@ def _jax_call(
 
         return jax.vmap(lambda point: problem.operator.at_point(library, f, point))(x)
 
-    def step(parameters: list[Any], x: Any) -> Any:
+    def step(parameters: list[Array], x: Array) -> Array:
         value, gradients = jax.value_and_grad(lambda p: _mean_squares(evaluate(p, x)))(parameters)
         return value, [gradient.T for gradient in gradients]
 

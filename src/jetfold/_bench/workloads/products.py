@@ -4,7 +4,8 @@ import importlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from types import ModuleType
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ def _product_call(
     for operand in operands:
         operand.requires_grad_()
 
-    def step() -> tuple[Any, ...]:
+    def step() -> tuple[Tensor, ...]:
         result = product(*operands)
         return result, *torch.autograd.grad(result, operands, cotangent)
 
@@ -76,21 +77,21 @@ def _pattern(size: int, entries: int, device: str) -> Tensor:
     )
 
 
-def _sampled_addmm(sparse: Any, task: str, pattern: Tensor, left: Tensor, right: Tensor) -> Call:
+def _sampled_addmm(
+    sparse: ModuleType, task: str, pattern: Tensor, left: Tensor, right: Tensor
+) -> Call:
     product = lambda *operands: sparse.sampled_addmm(*operands).values()
     return _product_call(product, (pattern, left, right), task, pattern.values().shape)
 
 
-def _sddmm(sparse: Any, task: str, pattern: Tensor, left: Tensor, right: Tensor) -> Call:
-    def product(a: Tensor, b: Tensor) -> Any:
-        if sparse is torch.sparse:
-            return sparse.sampled_addmm(pattern, a, b, beta=0).values()
-        return sparse.sddmm(pattern, a, b)
-
+def _sddmm(sparse: ModuleType, task: str, pattern: Tensor, left: Tensor, right: Tensor) -> Call:
+    product: Product = lambda a, b: sparse.sddmm(pattern, a, b)
+    if sparse is torch.sparse:
+        product = lambda a, b: sparse.sampled_addmm(pattern, a, b, beta=0).values()
     return _product_call(product, (left, right), task, pattern.values().shape)
 
 
-def _spmm(sparse: Any, task: str, pattern: Tensor, left: Tensor, right: Tensor) -> Call:
+def _spmm(sparse: ModuleType, task: str, pattern: Tensor, left: Tensor, right: Tensor) -> Call:
     if sparse is torch.sparse:
         return _product_call(sparse.mm, (pattern, left), task, left.shape)
     product = lambda values, dense: sparse.spmm(pattern, values, dense)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as functional
@@ -93,7 +93,7 @@ def _derivatives(
 
 def _per_sample_gradients(
     F: ModuleType, network: nn.Module, parameters: dict[str, Tensor], inputs: Tensor, labels: Tensor
-) -> tuple[Any, ...]:
+) -> tuple[list[Tensor]]:
     def loss(parameters: dict[str, Tensor], x: Tensor, label: Tensor) -> Tensor:
         logits = F.functional_call(network, parameters, (x[None],))
         return functional.cross_entropy(logits, label[None])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ ALL_TASKS = (
 )
 
 Inputs: TypeAlias = tuple[Tensor, ...]
-Task: TypeAlias = Callable[[Inputs, Any], tuple[Any, ...]]
+Task: TypeAlias = Callable[..., tuple[object, ...]]  # of the inputs and the vector
 
 
 def _by_autograd(f: Callable[..., Tensor]) -> dict[str, Task]:
@@ -46,15 +46,15 @@ def _by_transforms(
 ) -> dict[str, Task]:
     """Every call sets its transforms up afresh, as users do."""
 
-    def vjp(x: Inputs, v: Tensor) -> tuple[Any, ...]:
+    def vjp(x: Inputs, v: Tensor) -> tuple[object, ...]:
         value, pullback = F.vjp(f, *x)
         return value, pullback(v)
 
-    def vhp(x: Inputs, v: Inputs) -> tuple[Any, ...]:
+    def vhp(x: Inputs, v: Inputs) -> tuple[object, ...]:
         _, pullback, value = F.vjp(F.grad_and_value(f, argnums), *x, has_aux=True)
         return value, pullback(v)
 
-    def hvp(x: Inputs, v: Inputs) -> tuple[Any, ...]:
+    def hvp(x: Inputs, v: Inputs) -> tuple[object, ...]:
         _, product, value = F.jvp(F.grad_and_value(f, argnums), x, v, has_aux=True)
         return value, product
 
@@ -82,8 +82,7 @@ def draw_vector(task: str, inputs: Inputs) -> Tensor | Inputs:
 def _refuse_oversized_hessian(inputs: Inputs) -> None:
     """A looped Hessian would otherwise take hours to fill the memory, row by row."""
     needed = sum(x.numel() for x in inputs) * sum(x.nbytes for x in inputs)
-    available = available_bytes()
-    if available is not None and needed > available:
+    if needed > available_bytes():
         raise MemoryError(f"the Hessian alone takes {needed / 1e9:,.0f} GB")
 
 
@@ -98,7 +97,7 @@ def task_call(model: Model, task: str, backend: str, vector: Tensor | Inputs) ->
     tasks = _by_transforms(transforms_of(backend), f, argnums, has_products=backend != FUNC)
     compute = compiled_for(backend, tasks[task])
 
-    def call() -> Any:
+    def call() -> tuple[object, ...]:
         with torch.no_grad():
             return compute(inputs, vector)
 

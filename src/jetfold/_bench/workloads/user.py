@@ -6,7 +6,6 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ FAMILY = "files"
 _CONVENTION = "`workload(device)` must return a function and a tuple of its tensor arguments"
 
 
-def _import_builder(path: Path) -> Callable[[torch.device], Any]:
+def _import_builder(path: Path) -> Callable[[torch.device], object]:
     if not path.is_file():
         raise InputError(f"{path}: no such file. To pick a built-in model, use --model-filter")
     module = ModuleType(f"jetfold_workload_{path.stem}")
@@ -37,13 +36,13 @@ def _import_builder(path: Path) -> Callable[[torch.device], Any]:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(path)]
         raise InputError(f"{path}{''.join(lines[-1:])}: {describe(error)}") from None
-    builder: Callable[[torch.device], Any] | None = getattr(module, "workload", None)
+    builder: Callable[[torch.device], object] | None = getattr(module, "workload", None)
     if builder is None or not callable(builder):
         raise InputError(f"{path}: found no function named `workload`. {_CONVENTION}")
     return builder
 
 
-def _checked(built: Any) -> Model:
+def _checked(built: object) -> Model:
     if not (isinstance(built, tuple | list) and len(built) == 2 and callable(built[0])):
         raise TypeError(_CONVENTION)
     function, inputs = built
