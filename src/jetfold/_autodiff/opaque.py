@@ -6,7 +6,7 @@ transform at run time, with the engine that the innermost function names.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -31,7 +31,7 @@ class Engine(Protocol):
     def vmap(self, f: Function, xs: Sequence[Tensor], mapped: Flags) -> Sequence[Tensor]: ...
 
 
-class Call(Protocol):
+class Call(Hashable, Protocol):
     """A hashable function from tensors to a sequence of tensors."""
 
     @property

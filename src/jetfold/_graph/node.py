@@ -7,12 +7,14 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from jetfold._graph.primitive import Primitive
 from jetfold._graph.size import TAG, measure
+
+if TYPE_CHECKING:
+    from jetfold._graph.primitive import Primitive
 
 Shape = tuple[int, ...]
 Number = bool | int | float | complex
@@ -38,7 +40,11 @@ source = _Source()
 """`source.line` is the user's line that new nodes are attributed to."""
 
 OPERATORS: dict[str, Callable[..., Node]] = {}
-"""What the arithmetic operators of a node build. The elementwise primitives fill it."""
+"""What the arithmetic operators of a node build.
+
+Rules read best as formulas, but addition is a primitive, and primitives are made of nodes. So
+`_primitives/arithmetic.py` fills this table when it is imported.
+"""
 
 _serials = itertools.count()
 _merged: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
@@ -127,7 +133,7 @@ class Node:
     def __getitem__(self, index: int) -> Node:
         if not 0 <= index < len(self.parts):
             raise IndexError(f"{self} has no part {index}")
-        return PART(self, index=index)
+        return self.op.part(self, index)
 
     def __repr__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -150,23 +156,6 @@ class Node:
 
     def __bool__(self) -> bool:
         raise TypeError("a node has no truth value; compare it with None")
-
-
-Primitive.make = staticmethod(Node.merged)
-
-LEAF = Primitive("leaf", infer=lambda: [], kernel=None)
-PART = Primitive(
-    "part",
-    infer=lambda whole, index: whole.parts[index],
-    kernel=lambda whole, index: whole[index],
-    view=True,
-    singular=False,
-)
-
-
-def leaf(type: Type) -> Node:
-    """A fresh input, equal to no other node."""
-    return Node(LEAF, (), {}, type)
 
 
 class Graph(NamedTuple):

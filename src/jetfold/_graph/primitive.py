@@ -1,16 +1,16 @@
 """The record that holds everything the compiler knows about one operation."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
-if TYPE_CHECKING:
-    from jetfold._graph.node import Node, Type
+from jetfold._graph.axis_rules import AxisRule, mixing
+from jetfold._graph.node import Node, Type
 
-Nodes: TypeAlias = "Sequence[Node]"
-Tangents: TypeAlias = "Sequence[Node | None]"
+Nodes: TypeAlias = Sequence[Node]
+Results: TypeAlias = Node | list[Node]
+"""What may stand for a node: another, or for one with parts a list of them."""
+Tangents: TypeAlias = Sequence[Node | None]
 """Tangents or cotangents, one for each argument or part. `None` is a symbolic zero."""
 
 ALL = ((-1,),)
@@ -42,6 +42,8 @@ class Primitive:
     """As `transpose`, in place of transposing the JVP: a fused kernel or a user's rule."""
     batch: Callable[[Node, Nodes, Sequence[bool], int], Any] | None = None
     """`(node, args, mapped, size)`: the mapped arguments and the result have a new first axis."""
+    axes: AxisRule = mixing
+    """`(node)` gives the fate of each axis of each argument. `axis_rules` has the usual ones."""
     simplify: Callable[..., Node | None] | None = None
     """`(*nodes, **params)` gives an equal, simpler node, or declines with `None`."""
     flops: Callable[[Node], int] | None = None
@@ -63,12 +65,14 @@ class Primitive:
     pure: bool = True
     """The kernel has no side effect, so it may run tile by tile, or again."""
 
-    make: ClassVar[Callable[[Primitive, tuple[Node, ...], dict[str, Any]], Node]]
-
-    def __call__(self, *args: Node, **params: Any) -> Node:
+    def __call__(self, *args: Node, **params: Hashable) -> Node:
         if self.simplify is not None and (simpler := self.simplify(*args, **params)) is not None:
             return simpler
-        return Primitive.make(self, args, params)
+        return Node.merged(self, args, params)
+
+    def part(self, node: Node, index: int) -> Node:
+        """One of the results of a node of this primitive."""
+        return PART(node, index=index)
 
     def groups(self, count: int) -> Sequence[Sequence[int]]:
         """`linear`, spelt out for `count` arguments."""
@@ -80,3 +84,18 @@ class Primitive:
 
     def __repr__(self) -> str:
         return self.name
+
+
+LEAF = Primitive("leaf", infer=lambda: [], kernel=None)
+PART = Primitive(
+    "part",
+    infer=lambda whole, index: whole.parts[index],
+    kernel=lambda whole, index: whole[index],
+    view=True,
+    singular=False,
+)
+
+
+def leaf(type: Type) -> Node:
+    """A fresh input, equal to no other node."""
+    return Node(LEAF, (), {}, type)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Container, Iterable, Mapping, 
 from operator import attrgetter
 from typing import Any
 
-from jetfold._graph.node import PART, Node, source
+from jetfold._graph.node import Node, source
+from jetfold._graph.primitive import PART
 
 _by_serial = attrgetter("serial")
 

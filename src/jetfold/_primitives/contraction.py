@@ -8,7 +8,7 @@ right. So equal products meet, and batching only adds a label.
 import math
 from collections.abc import Hashable, Sequence
 
-from jetfold._graph import Node, Nodes, Primitive, Shape, Tangents, Type, is_tagged
+from jetfold._graph import Node, Nodes, Primitive, Shape, Tangents, Type, axis_rules, is_tagged
 from jetfold._primitives.arithmetic import NEG
 from jetfold._primitives.constant import BASIS
 from jetfold._primitives.elementwise import conj
@@ -118,9 +118,7 @@ def contract(a: Node, left: Labels, b: Node, right: Labels, out: Labels) -> Node
     order += [label for label in right if label not in left]
     number = {label: i for i, label in enumerate(dict.fromkeys([*left, *right]))}
     labels = tuple(tuple(number[label] for label in group) for group in (left, right, order))
-    return broadcast(
-        arrange(Primitive.make(CONTRACT, (a, b), {"labels": labels}), order, out), shape
-    )
+    return broadcast(arrange(Node.merged(CONTRACT, (a, b), {"labels": labels}), order, out), shape)
 
 
 def _infer(a: Node, b: Node, labels: tuple[Shape, Shape, Shape]) -> Type:
@@ -158,6 +156,7 @@ CONTRACT = Primitive(
     linear=((0,), (1,)),
     transpose=_transpose,
     batch=_batch,
+    axes=lambda node: axis_rules.labelled(node.params["labels"][:2], node.params["labels"][2]),
     simplify=lambda a, b, labels: contract(a, labels[0], b, labels[1], labels[2]),
     flops=contraction_flops,
     singular=False,

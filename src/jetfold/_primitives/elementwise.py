@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from jetfold._graph import Node, Nodes, Number, Primitive, Tangents, Type
+from jetfold._graph import Node, Nodes, Number, Primitive, Tangents, Type, axis_rules
 from jetfold._primitives.constant import CPU, SCALAR, scalar
 from jetfold._primitives.shape import (
     BROADCAST,
@@ -79,6 +79,7 @@ def pointwise(
         jvp=jvp if partials else None,
         pullback=pullback if partials else None,
         batch=batch_pointwise,
+        axes=axis_rules.broadcasting,
         simplify=simplify,
         elementwise=True,
         **flags,
@@ -143,6 +144,7 @@ CONVERT = Primitive(
     linear=((0,),),
     transpose=lambda node, ct, _: [convert(ct, node.args[0].dtype, node.args[0].device)],
     batch=batch_pointwise,
+    axes=axis_rules.broadcasting,
     simplify=_simplify_convert,
     elementwise=True,
     singular=False,

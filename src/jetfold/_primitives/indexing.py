@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from jetfold._graph import Node, Nodes, Primitive
+from jetfold._graph import Fates, Node, Nodes, Primitive, axis_rules
+from jetfold._graph.axis_rules import AxisRule
 from jetfold._primitives.shape import (
     all_mapped,
     batch_leading,
@@ -14,6 +15,23 @@ from jetfold._primitives.shape import (
     unsqueeze,
 )
 from jetfold._primitives.slicing import resized
+
+
+def _index_axes(gathers: bool) -> AxisRule:
+    """The index's own axis is kept where it gathers, and summed where it scatters.
+
+    An index has all the axes of the other argument, or else that one alone.
+    """
+
+    def rule(node: Node) -> Fates:
+        (_, index), axis = node.args, node.params["axis"]
+        listed = list(range(node.ndim))
+        addressed = [None if a == axis else a for a in listed]
+        x, result = (addressed, listed) if gathers else (listed, addressed)
+        return axis_rules.labelled([x, listed if index.ndim > 1 else [axis]], result)
+
+    return rule
+
 
 GATHER: Primitive = Primitive(
     "gather",
@@ -25,6 +43,7 @@ GATHER: Primitive = Primitive(
         None,
     ],
     batch=batch_leading("axis"),
+    axes=_index_axes(gathers=True),
     singular=False,
 )
 
@@ -44,6 +63,7 @@ SCATTER_ADD = Primitive(
     linear=((0,),),
     transpose=lambda node, ct, _: [gather(ct, node.args[1], node.params["axis"]), None],
     batch=batch_leading("axis"),
+    axes=_index_axes(gathers=False),
     singular=False,
 )
 
@@ -77,6 +97,7 @@ TAKE: Primitive = Primitive(
         None,
     ],
     batch=_batch_take,
+    axes=_index_axes(gathers=True),
     singular=False,
 )
 
@@ -105,6 +126,7 @@ TAKE_ADD = Primitive(
     linear=((0,),),
     transpose=lambda node, ct, _: [take(ct, node.args[1], node.params["axis"]), None],
     batch=_batch_take_add,
+    axes=_index_axes(gathers=False),
     singular=False,
 )
 

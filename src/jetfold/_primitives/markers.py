@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from jetfold._graph import ALL, Node, Nodes, Primitive, Tangents
+from jetfold._graph import ALL, Node, Nodes, Primitive, Tangents, axis_rules
 from jetfold._primitives.arithmetic import where
 from jetfold._primitives.constant import SCALAR
 from jetfold._primitives.shape import all_mapped, batch_leading
@@ -18,6 +18,7 @@ def _identity(name: str, **rules: Any) -> Primitive:
         lambda x, *_, **__: x.type,
         None,
         batch=batch_leading(),
+        axes=axis_rules.broadcasting,
         view=True,
         singular=False,
         **rules,
@@ -66,6 +67,7 @@ UNTRACKED_WRITE: Primitive = Primitive(
     jvp=_untracked_jvp,
     pullback=lambda node, ct, _: [None, ct],
     batch=_untracked_batch,
+    axes=axis_rules.broadcasting,
     view=True,
     barrier=True,
 )
@@ -110,6 +112,7 @@ def _retag(name: str, undo: str) -> Primitive:
         linear=ALL,
         transpose=transpose,
         batch=batch_leading("axis"),
+        axes=axis_rules.along("axis"),
         simplify=lambda x, axis, size: (
             x.args[0] if x.op.name == undo and x.params["axis"] == axis else None
         ),

@@ -9,16 +9,23 @@ from typing import Any
 
 import torch
 
-from jetfold._graph import ALL, Node, Nodes, Number, Primitive, Shape, Type, is_tagged
+from jetfold._graph import (
+    ALL,
+    MIXED,
+    Fates,
+    Kept,
+    Node,
+    Nodes,
+    Number,
+    Primitive,
+    Shape,
+    Type,
+    axis_rules,
+    is_tagged,
+)
 from jetfold._primitives.constant import SCALAR, scalar
 
 BatchRule = Callable[[Node, Nodes, Sequence[bool], int], Any]
-
-
-def reshaped_axis(before: Sequence[int], axis: int, after: Sequence[int]) -> int | None:
-    """Where a reshape puts an axis, or `None` if it splits or merges it."""
-    place = (math.prod(before[:axis]), before[axis])
-    return next((i for i, n in enumerate(after) if (math.prod(after[:i]), n) == place), None)
 
 
 def without_unit_axes(shape: Shape) -> Shape:
@@ -57,6 +64,17 @@ def _simplify_reshape(x: Node, shape: Shape) -> Node | None:
     return None
 
 
+def _reshape_axes(node: Node) -> Fates:
+    """An axis is neither split nor merged if its size and the product of those before it recur."""
+    if 0 in node.shape:
+        return axis_rules.mixing(node)
+    before, after = (
+        [(math.prod(shape[:axis]), size) for axis, size in enumerate(shape)]
+        for shape in (node.args[0].shape, node.shape)
+    )
+    return [[Kept(after.index(x)) if x in after and x[1] != 1 else MIXED for x in before]]
+
+
 RESHAPE = Primitive(
     "reshape",
     lambda x, shape: x.type.with_shape(shape),
@@ -64,6 +82,7 @@ RESHAPE = Primitive(
     linear=ALL,
     transpose=lambda node, ct, _: [reshape(ct, node.args[0].shape)],
     batch=lambda node, args, _, size: reshape(args[0], (size, *node.shape)),
+    axes=_reshape_axes,
     simplify=_simplify_reshape,
     view=True,
     singular=False,
@@ -121,6 +140,7 @@ PERMUTE = Primitive(
     linear=ALL,
     transpose=lambda node, ct, _: [permute(ct, inverse(node.params["dims"]))],
     batch=lambda node, args, *_: permute(args[0], (0, *(d + 1 for d in node.params["dims"]))),
+    axes=lambda node: [[Kept(axis) for axis in inverse(node.params["dims"])]],
     simplify=_simplify_permute,
     view=True,
     singular=False,
@@ -166,6 +186,7 @@ BROADCAST = Primitive(
     batch=lambda node, args, _, size: broadcast(
         align_mapped(args[0], node.ndim + 1), (size, *node.shape)
     ),
+    axes=axis_rules.broadcasting,
     simplify=_simplify_broadcast,
     view=True,
     singular=False,
@@ -177,6 +198,13 @@ def broadcast(x: Node, shape: Iterable[int]) -> Node:
     if x.shape != shape and broadcast_shapes(x.shape, shape) != shape:
         raise ValueError(f"cannot broadcast {x} to {shape}")
     return BROADCAST(x, size=shape)
+
+
+def on_slices(node: Node, args: Nodes, shape: Shape) -> Node:
+    """A node's operation on arguments whose kept axes have other lengths, and so give `shape`."""
+    if node.op is RESHAPE:
+        return reshape(args[0], shape)
+    return broadcast(args[0], shape) if node.op is BROADCAST else node.op(*args, **node.params)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -237,6 +265,11 @@ def _simplify_sum(x: Node, dim: Shape) -> Node | None:
     return None
 
 
+def _sum_axes(node: Node) -> Fates:
+    axes = tuple(range(node.args[0].ndim))
+    return axis_rules.labelled([axes], without(axes, node.params["dim"]))
+
+
 SUM = Primitive(
     "sum",
     lambda x, dim: x.type.with_shape(without(x.shape, dim)),
@@ -248,6 +281,7 @@ SUM = Primitive(
         )
     ],
     batch=lambda node, args, *_: sum_(args[0], [axis + 1 for axis in node.params["dim"]]),
+    axes=_sum_axes,
     simplify=_simplify_sum,
     singular=False,
 )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from jetfold._graph import ALL, Node, Primitive, Shape, Tangents, Type
+from jetfold._graph import ALL, Kept, Node, Primitive, Shape, Tangents, Type, axes_with, axis_rules
 from jetfold._primitives.constant import BASIS
 from jetfold._primitives.shape import (
     BROADCAST,
@@ -13,8 +13,7 @@ from jetfold._primitives.shape import (
     broadcast,
     full,
     is_squeeze,
-    permute,
-    reshape,
+    on_slices,
     squeeze,
     unsqueeze,
     value_of,
@@ -50,6 +49,18 @@ def _source(x: Node, axis: int, start: int, count: int, step: int) -> tuple[Node
     return x, start, step
 
 
+def _is_cheap_to_slice(x: Node, axis: int, count: int) -> bool:
+    """Whether to slice a node's arguments and not its result.
+
+    That holds for any kept axis, but the whole node may have other users, and its work would then
+    be done twice. So only views, and joins of a few single entries, take part.
+    """
+    if x.op in (CONCAT, EMBED) and (own := x.params["axis"]) != axis:
+        single = all(part.shape[own] == 1 for part in x.args)
+        return single and (x.op is EMBED or (count == 1 and len(x.args) <= 16))
+    return x.op in (BROADCAST, PERMUTE) or is_squeeze(x)
+
+
 def _simplify_slice(x: Node, axis: int, start: int, count: int, step: int) -> Node | None:
     """Move a slice towards the node that makes its entries, so that the other entries are dead."""
     shape = resized(x.shape, axis, count)
@@ -58,30 +69,18 @@ def _simplify_slice(x: Node, axis: int, start: int, count: int, step: int) -> No
     if 0 in shape:
         return zeros(x.type.with_shape(shape))
     inner, params = x.args[0] if x.args else x, x.params
-    if x.op is BROADCAST:
-        if inner.shape and inner.shape[axis] != 1:
-            inner = narrow(inner, axis, start, count, step)
-        return broadcast(inner, shape)
-    if x.op is PERMUTE:
-        return permute(narrow(inner, params["dims"][axis], start, count, step), params["dims"])
-    if is_squeeze(x):
-        rank = sum(size != 1 for size in x.shape[:axis])
-        origin = [i for i, size in enumerate(inner.shape) if size != 1][rank]
-        return reshape(narrow(inner, origin, start, count, step), shape)
+    if _is_cheap_to_slice(x, axis, count):
+        pairs = zip(x.args, axes_with(x, Kept(axis)), strict=True)
+        cut = [arg if own is None else narrow(arg, own, start, count, step) for arg, own in pairs]
+        return on_slices(x, cut, shape)
     source, first, stride = _source(x, axis, start, count, step)
     if source is not x:
         return narrow(source, axis, first, count, stride)
-    if x.op is CONCAT and params["axis"] != axis:
-        if count == 1 and len(x.args) == x.shape[params["axis"]] <= 16:
-            return concat([narrow(part, axis, start, 1) for part in x.args], params["axis"])
-        return None
     if x.op is EMBED and params["axis"] == axis and count == 1:
         position, miss = divmod(start - params["start"], params["step"])
         if miss or not 0 <= position < inner.shape[axis]:
             return zeros(x.type.with_shape(shape))
         return narrow(inner, axis, position, 1)
-    if x.op is EMBED and params["axis"] != axis and inner.shape[params["axis"]] == 1:
-        return EMBED(narrow(inner, axis, start, count, step), **params)
     if x.op is BASIS and count == 1:
         return embed(full(1, x.type.with_shape((1, 1))), 1 - axis, start, x.shape[0])
     return None
@@ -102,6 +101,7 @@ SLICE = Primitive(
         )
     ],
     batch=batch_leading("axis"),
+    axes=axis_rules.along("axis"),
     simplify=_simplify_slice,
     view=True,
     singular=False,
@@ -152,6 +152,7 @@ EMBED = Primitive(
         )
     ],
     batch=batch_leading("axis"),
+    axes=axis_rules.along("axis"),
     simplify=_simplify_embed,
     singular=False,
 )
@@ -199,6 +200,7 @@ CONCAT = Primitive(
     linear=ALL,
     transpose=_transpose_concat,
     batch=batch_leading("axis"),
+    axes=axis_rules.along("axis"),
     simplify=_simplify_concat,
     singular=False,
 )
@@ -220,6 +222,7 @@ FLIP = Primitive(
     linear=ALL,
     transpose=lambda node, ct, _: [flip(ct, node.params["dims"])],
     batch=batch_leading("dims"),
+    axes=axis_rules.along("dims"),
     simplify=lambda x, dims: x if all(x.shape[axis] == 1 for axis in dims) else None,
     singular=False,
 )
@@ -242,6 +245,7 @@ DIAGONAL: Primitive = Primitive(
     linear=ALL,
     transpose=lambda node, ct, _: [DIAGONAL_MATRIX(ct)],
     batch=batch_leading(),
+    axes=axis_rules.leading(2),
     simplify=_simplify_diagonal,
     view=True,
     singular=False,
@@ -255,5 +259,6 @@ DIAGONAL_MATRIX: Primitive = Primitive(
     linear=ALL,
     transpose=lambda node, ct, _: [DIAGONAL(ct)],
     batch=batch_leading(),
+    axes=axis_rules.leading(1),
     singular=False,
 )

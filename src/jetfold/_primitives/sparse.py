@@ -5,11 +5,11 @@ and all of `extra` share one pattern. The parameter `shape` is the rest of the s
 shape. See `_kernels/sparse/pattern.py`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
-from jetfold._graph import Node, Nodes, Primitive, Shape, Tangents, Type
+from jetfold._graph import Fates, Node, Nodes, Primitive, Shape, Tangents, Type, axis_rules
 from jetfold._kernels.sparse import operators
 from jetfold._primitives.elementwise import conj
 from jetfold._primitives.shape import all_mapped, move
@@ -28,6 +28,20 @@ def _batch_product(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -
     first, second, *indices = all_mapped(args, mapped, size)
     product = node.op(move(first, 0, extra), move(second, 0, extra), *indices, **node.params)
     return move(product, extra, 0)
+
+
+def _product_axes(node: Node) -> Fates:
+    """Both products keep `extra` and `leading`. The dense operands' last axis has one label."""
+    first, second, *indices = node.args
+    outer = list(range(second.ndim - len(node.params["shape"])))
+    leading = outer[len(outer) - _leading_rank(indices) :]
+
+    def labels(x: Node, front: Sequence[int], dense: bool) -> list[Hashable]:
+        return [*front, *[None] * (x.ndim - len(front) - dense), *["columns"] * dense]
+
+    operands = [labels(first, outer, node.op is SDDMM), labels(second, outer, True)]
+    operands += [labels(index, leading, False) for index in indices]
+    return axis_rules.labelled(operands, labels(node, outer, node.op is SPMM))
 
 
 def _transpose_sddmm(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
@@ -50,6 +64,7 @@ SDDMM: Primitive = Primitive(
     linear=((0,), (1,)),
     transpose=_transpose_sddmm,
     batch=_batch_product,
+    axes=_product_axes,
     flops=lambda node: 2 * node.size * node.args[0].shape[-1],
     singular=False,
 )
@@ -81,6 +96,7 @@ SPMM: Primitive = Primitive(
     linear=((0,), (1,)),
     transpose=_transpose_spmm,
     batch=_batch_product,
+    axes=_product_axes,
     flops=lambda node: 2 * node.args[0].size * node.shape[-1],
     singular=False,
 )
@@ -100,6 +116,7 @@ POSITIONS: Primitive = Primitive(
     batch=lambda node, args, mapped, size: POSITIONS(
         *all_mapped(args, mapped, size), **node.params
     ),
+    axes=lambda node: axis_rules.first(_leading_rank(node.args))(node),
     singular=False,
 )
 """The entries' coordinates, `[*leading, len(shape), nnz]`, checked to be in range."""

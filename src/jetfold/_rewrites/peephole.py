@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Primitive, ancestors, measure, rewrite
+from jetfold._graph import Node, Nodes, Primitive, ancestors, axis_rules, measure, rewrite
 
 Target = Literal["eager", "aten", "compiler"]
 """What code is for: running as it is, tracing into plain ATen, or tracing and then fusing."""
@@ -20,7 +20,7 @@ def _made(name: str, kernel: Any) -> Primitive:
     def infer(*args: Node, **_: Any) -> Any:
         return args[0].type.with_shape(p.broadcast_shapes(*(arg.shape for arg in args)))
 
-    return Primitive(name, infer, kernel, elementwise=True)
+    return Primitive(name, infer, kernel, elementwise=True, axes=axis_rules.broadcasting)
 
 
 ADD_PRODUCT, ADD_SCALED = _made("addcmul", torch.addcmul), _made("add_scaled", torch.add)

@@ -5,7 +5,7 @@ expects a kernel's result to be contiguous, so the primitives say this with thei
 between two layers are views, and a network stays in that layout from end to end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,11 @@ def per_axis(values: int | Sequence[int], rank: int) -> Shape:
     """One value may stand for all the spatial axes."""
     values = (values,) if isinstance(values, int) else tuple(values)
     return values * rank if len(values) == 1 else values
+
+
+def image_labels(x: Node) -> list[Hashable]:
+    """For an axis rule that keeps the batch and the channels, and mixes the space."""
+    return ["batch", *[None] * (x.ndim - 2), "channels"]
 
 
 def batch_images(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Any:

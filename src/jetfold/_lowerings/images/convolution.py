@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Primitive, Shape, Tangents, Type
+from jetfold._graph import Fates, Node, Nodes, Primitive, Shape, Tangents, Type, axis_rules
 from jetfold._lowerings.images.channels import (
     as_image,
     blank_image,
@@ -141,6 +141,14 @@ def _primitive(name: str, result: str, kernel: Callable[..., Tensor]) -> Primiti
         whole = _apply(result, known, space, window, groups if shared else groups * size)
         return _unfolded(whole, *places[result], size)
 
+    def axes(node: Node) -> Fates:
+        """With several groups, a channel's place decides which others it meets."""
+        inputs, outputs = ("i", "o") if node.params["groups"] == 1 else (None, None)
+        space = [None] * (node.ndim - 2)
+        ends = {"x": ("b", inputs), "w": (outputs, inputs), "y": ("b", outputs)}
+        labels = {role: [first, *space, last] for role, (first, last) in ends.items()}
+        return axis_rules.labelled([labels[role] for role in roles], labels[result])
+
     def flops(node: Node) -> int:
         known: dict[str, Node] = {**named(node.args), result: node}
         return 2 * known["y"].size * math.prod(known["w"].shape[1:])
@@ -152,6 +160,7 @@ def _primitive(name: str, result: str, kernel: Callable[..., Tensor]) -> Primiti
         linear=((0,), (1,)),
         transpose=transpose,
         batch=batch,
+        axes=axes,
         simplify=simplify,
         flops=flops,
         singular=False,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._autodiff.fused import fused, vjp_of
-from jetfold._graph import Node, Nodes, Shape, Tangents, Type
+from jetfold._graph import Fates, Node, Nodes, Shape, Tangents, Type, axis_rules
 from jetfold._lowerings.images.channels import batch_images
 from jetfold._lowerings.pointwise.rounding import FLOOR, ROUND
 from jetfold._lowerings.promotion import widened
@@ -99,6 +99,7 @@ GRID_SAMPLE_BACKWARD = fused(
     _backward_definition,
     infer=lambda ct, x, grid, settings, image: [x.type] * image + [grid.type],
     batch=batch_images,
+    axes=axis_rules.first(1),
 )
 """The cotangent of the image, if `image`, and that of the grid."""
 
@@ -118,6 +119,12 @@ def _batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Any:
     return p.move(p.reshape(result, (*node.shape[:2], size, *node.shape[2:])), 2, 0)
 
 
+def _axes(node: Node) -> Fates:
+    points = range(node.ndim - 2)
+    image, grid = ["batch", "channels", *[None] * len(points)], ["batch", *points, None]
+    return axis_rules.labelled([image, grid], ["batch", "channels", *points])
+
+
 GRID_SAMPLE = fused(
     "grid_sample",
     lambda x, grid, settings: torch.grid_sampler(x, grid, *settings),
@@ -125,6 +132,7 @@ GRID_SAMPLE = fused(
     infer=_sampled_type,
     pullback=_pullback,
     batch=_batch,
+    axes=_axes,
 )
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import ALL, Node, Primitive, Shape, Type
-from jetfold._lowerings.images.channels import batch_images
+from jetfold._graph import ALL, Fates, Node, Primitive, Shape, Type, axis_rules
+from jetfold._lowerings.images.channels import batch_images, image_labels
 
 _LONG_RUN = 8
 """With this many entries adjacent in both the image and a row, one copy beats one for each tap."""
@@ -81,6 +81,13 @@ def _overlap_type(rows: Node, space: Shape, order: str, **_: Any) -> Type:
     return rows.type.with_shape((rows.shape[0], *space, rows.shape[order.index("c") + 1]))
 
 
+def _axes(node: Node) -> Fates:
+    rows = ["batch", *("channels" if letter == "c" else None for letter in node.params["order"])]
+    if node.op is PATCHES:
+        return axis_rules.labelled([image_labels(node.args[0])], rows)
+    return axis_rules.labelled([rows], image_labels(node))
+
+
 PATCHES: Primitive = Primitive(
     "patches",
     _patches_type,
@@ -88,6 +95,7 @@ PATCHES: Primitive = Primitive(
     linear=ALL,
     transpose=lambda node, ct, _: [OVERLAP_ADD(ct, space=node.args[0].shape[1:-1], **node.params)],
     batch=batch_images,
+    axes=_axes,
     singular=False,
 )
 """(batch, *space, channels) gives the batch, then positions, taps and channels.
@@ -104,6 +112,7 @@ OVERLAP_ADD: Primitive = Primitive(
         PATCHES(ct, **{name: node.params[name] for name in ("taps", "window", "order")})
     ],
     batch=batch_images,
+    axes=_axes,
     singular=False,
 )
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Primitive, Shape, Tangents, Type
+from jetfold._graph import Fates, Node, Primitive, Shape, Tangents, Type, axis_rules
 from jetfold._lowerings.images.channels import (
     as_image,
     batch_images,
     blank_image,
     channels_first,
     channels_last,
+    image_labels,
     per_axis,
 )
 from jetfold._lowerings.images.resampling import resampler
@@ -61,12 +62,18 @@ def _max_pool_kernel(x: Tensor, *samples: Tensor, name: str, space: Shape, setti
     return [part.movedim(1, -1) for part in parts]
 
 
+def _max_pool_axes(node: Node) -> Fates:
+    image, samples = image_labels(node), [("batch", "channels", None)] * len(node.args[1:])
+    return axis_rules.labelled([image, *samples], image)
+
+
 MAX_POOL = Primitive(
     "max_pool",
     _max_pool_type,
     _max_pool_kernel,
     jvp=_max_pool_jvp,
     batch=batch_images,
+    axes=_max_pool_axes,
     singular=False,
     kinked=True,
 )
@@ -152,6 +159,7 @@ LAST_WRITER = Primitive(
         "amax",
     ),
     batch=p.batch_leading(),
+    axes=axis_rules.leading(1),
 )
 """For each of `size` places, one more than the last position whose index names it, or else 0."""
 

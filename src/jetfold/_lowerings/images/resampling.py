@@ -8,8 +8,14 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import ALL, Node, Primitive, Shape, Type
-from jetfold._lowerings.images.channels import as_image, batch_images, channels_first, channels_last
+from jetfold._graph import ALL, Node, Primitive, Shape, Type, axis_rules
+from jetfold._lowerings.images.channels import (
+    as_image,
+    batch_images,
+    channels_first,
+    channels_last,
+    image_labels,
+)
 from jetfold._lowerings.registry import aten, lowering
 
 
@@ -41,6 +47,7 @@ def resampler(
                 )
             ],
             batch=batch_images,
+            axes=lambda node: axis_rules.labelled([image_labels(node)], image_labels(node)),
             simplify=simplify,
             singular=False,
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Primitive
+from jetfold._graph import Node, Primitive, axis_rules
 from jetfold._lowerings.indexing.indexing import counting, position
 from jetfold._lowerings.indexing.scatter import scatter_reduce, tally
 from jetfold._lowerings.registry import aten, decomposition, emit, lowering, require
@@ -43,6 +43,7 @@ RENORM = Primitive(
     lambda table, index, **_: table.type,
     _renorm_kernel,
     batch=p.batch_leading(),
+    axes=axis_rules.leading(2),
 )
 """`max_norm` changes the table behind autograd's back, so it has no derivative."""
 

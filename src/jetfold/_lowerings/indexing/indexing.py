@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._graph import Node, Primitive, Shape
+from jetfold._graph import Node, Primitive, Shape, axis_rules
 from jetfold._lowerings.registry import aten, decomposition, lowering, require
 
 MASKS = (torch.bool, torch.uint8)
@@ -38,6 +38,7 @@ POSITION: Primitive = Primitive(
     lambda index, size, wraps: index.type,
     _position_kernel,
     batch=p.batch_leading(),
+    axes=axis_rules.broadcasting,
     simplify=_simplify_position,
 )
 

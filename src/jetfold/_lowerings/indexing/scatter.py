@@ -10,7 +10,7 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._autodiff.forward import push
-from jetfold._graph import Node, Nodes, Primitive, Tangents, leaf, substitute
+from jetfold._graph import Node, Nodes, Primitive, Tangents, axis_rules, leaf, substitute
 from jetfold._lowerings.indexing.indexing import (
     counting,
 )
@@ -21,6 +21,7 @@ _ORDER = Primitive(
     lambda index, axis: index.type,
     lambda index, axis: torch.argsort(index, dim=axis, stable=True),
     batch=p.batch_leading("axis"),
+    axes=axis_rules.along("axis"),
 )
 
 
@@ -83,6 +84,7 @@ OVERWRITE: Primitive = Primitive(
     linear=((0, 2),),
     transpose=_transpose_overwrite,
     batch=_batch_overwrite,
+    axes=axis_rules.along("axis"),
     singular=False,
 )
 """Values for the same place must be equal, because PyTorch's kernels write in any order."""
@@ -142,6 +144,7 @@ SCATTER_REDUCE = Primitive(
     ),
     jvp=_scatter_reduce_jvp,
     batch=p.batch_leading("axis"),
+    axes=axis_rules.along("axis"),
 )
 
 

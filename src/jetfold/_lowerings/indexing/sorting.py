@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Primitive, Shape, Type
+from jetfold._graph import Fates, Node, Nodes, Primitive, Shape, Type, axis_rules
 from jetfold._lowerings.promotion import promote
 from jetfold._lowerings.reductions.extrema import picked, reduce, reduction, selection_jvp
 from jetfold._lowerings.registry import aten, lowering
@@ -23,7 +23,9 @@ def _ranking(name: str, kernel: Callable[..., Any], count: Callable[..., int]) -
         return Type(p.resized(x.shape, dim, count(x.shape[dim], **params)), torch.int64, x.device)
 
     indices = lambda x, **params: kernel(x, **params).indices
-    return Primitive(name, infer, indices, batch=p.batch_leading("dim"))
+    return Primitive(
+        name, infer, indices, batch=p.batch_leading("dim"), axes=axis_rules.along("dim")
+    )
 
 
 ARGSORT = _ranking("argsort", torch.sort, lambda length, **_: length)
@@ -88,11 +90,17 @@ def _batch_search(node: Node, args: Nodes, mapped: Sequence[bool], size: int) ->
     return p.reshape(SEARCH(edges, x, **node.params), (size, *node.shape))
 
 
+def _search_axes(node: Node) -> Fates:
+    axes = range(node.ndim)
+    return axis_rules.labelled([[*axes[: node.args[0].ndim - 1], None], axes], axes)
+
+
 SEARCH: Primitive = Primitive(
     "searchsorted",
     lambda edges, x, right: x.type.with_dtype(torch.int64),
     lambda edges, x, right: torch.searchsorted(edges.contiguous(), x.contiguous(), right=right),
     batch=_batch_search,
+    axes=_search_axes,
 )
 
 

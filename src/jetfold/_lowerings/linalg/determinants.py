@@ -14,7 +14,7 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._autodiff.fused import fused
-from jetfold._graph import Node, Tangents, Type
+from jetfold._graph import Node, Tangents, Type, axis_rules
 from jetfold._lowerings.linalg import matrices as m
 from jetfold._lowerings.linalg.lu import INVERSE, factored, inverse_kernel
 from jetfold._lowerings.registry import aten, lowering
@@ -177,6 +177,7 @@ COFACTORS = fused(
     _by_diagonalising,
     infer=lambda a: a.type,
     batch=p.batch_leading(),
+    axes=axis_rules.leading(2),
     flops=m.cubic(3),
     singular=False,
 )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Tangents, Type
+from jetfold._graph import Node, Tangents, Type, axis_rules
 from jetfold._lowerings.linalg import matrices as m
 from jetfold._lowerings.linalg.triangular import divide_triangular, solve_triangular, status_type
 from jetfold._lowerings.registry import aten, lowering
@@ -28,6 +28,7 @@ PERMUTATION = m.matrix_primitive(
     "permutation",
     lambda pivots, size, dtype: Type((*pivots.shape[:-1], size, size), dtype, pivots.device),
     _permutation_kernel,
+    axes=axis_rules.leading(1),
 )
 """The matrix P of A = P L U."""
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Primitive, Shape, Type
+from jetfold._graph import Node, Nodes, Primitive, Shape, Type, axis_rules
 
 
 def adjoint(x: Node) -> Node:
@@ -87,7 +87,9 @@ def matrix_primitive(
     name: str, infer: Callable[..., Any], kernel: Callable[..., Any], **rules: Any
 ) -> Primitive:
     """A primitive whose arguments have equally many leading axes, which its kernel broadcasts."""
-    return Primitive(name, infer, kernel, **{"batch": _batch, **rules})
+    return Primitive(
+        name, infer, kernel, **{"batch": _batch, "axes": axis_rules.leading(2), **rules}
+    )
 
 
 def by_columns(solver: Callable[..., Tensor], factors: Sequence[Tensor], b: Tensor) -> Tensor:

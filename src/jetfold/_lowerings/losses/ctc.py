@@ -18,7 +18,7 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._autodiff.fused import fused, vjp_of
-from jetfold._graph import Node, Primitive, Tangents
+from jetfold._graph import Node, Primitive, Tangents, axis_rules
 from jetfold._lowerings.indexing.indexing import counting, position
 from jetfold._lowerings.movement.padding import pad
 from jetfold._lowerings.promotion import widened
@@ -109,6 +109,7 @@ CTC_GRADIENT = fused(
     _gradient,
     infer=lambda scores, *_, **__: scores.type,
     batch=p.batch_leading(),
+    axes=axis_rules.leading(2),
     flops=_flops,
     fusible=False,
 )
@@ -125,6 +126,7 @@ CTC = Primitive(
     lambda *args, blank, forgiving: _loss_kernel(*args, blank=blank),
     jvp=_loss_jvp,
     batch=p.batch_leading(),
+    axes=axis_rules.leading(2),
     flops=_flops,
     fusible=False,
 )

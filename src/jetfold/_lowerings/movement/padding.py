@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from jetfold import _primitives as p
-from jetfold._graph import ALL, Node, Number, Primitive, Shape, Type
+from jetfold._graph import ALL, Fates, Node, Number, Primitive, Shape, Type, axis_rules
 from jetfold._lowerings.registry import aten, lowering
 
 
@@ -31,6 +31,11 @@ def _negated(widths: Shape) -> Shape:
     return tuple(-width for width in widths)
 
 
+def _axes(node: Node) -> Fates:
+    padded = [axis for axis, *_ in _by_axis(node.ndim, node.params["widths"])]
+    return axis_rules.apart_from(node, padded)
+
+
 ZERO_PAD = Primitive(
     "zero_pad",
     _padded_type,
@@ -38,6 +43,7 @@ ZERO_PAD = Primitive(
     linear=ALL,
     transpose=lambda node, ct, _: [pad(ct, _negated(node.params["widths"]))],
     batch=p.batch_leading(),
+    axes=_axes,
     singular=False,
 )
 FILL_PAD = Primitive(
@@ -48,6 +54,7 @@ FILL_PAD = Primitive(
         p.or_zeros(tangents[0], node.args[0].type), node.params["widths"]
     ),
     batch=p.batch_leading(),
+    axes=_axes,
     singular=False,
 )
 
@@ -93,7 +100,12 @@ def _border(mode: str) -> Callable[[Node, Shape], Node]:
         shape = _padded_shape(tuple(x.shape), _negated(widths))
         return on_planes("_backward", x, shape, widths) if x.numel() else x.new_zeros(shape)
 
-    shared: dict[str, Any] = {"linear": ALL, "batch": p.batch_leading(), "singular": False}
+    shared: dict[str, Any] = {
+        "linear": ALL,
+        "batch": p.batch_leading(),
+        "axes": _axes,
+        "singular": False,
+    }
     forward: Primitive = Primitive(
         f"{mode}_pad",
         _padded_type,

@@ -7,7 +7,7 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._autodiff.fused import vjp_of
-from jetfold._graph import ALL, Node, Primitive, Shape
+from jetfold._graph import ALL, Node, Primitive, Shape, axis_rules
 from jetfold._lowerings.movement.padding import pad
 from jetfold._lowerings.movement.windows import unfold
 from jetfold._lowerings.promotion import promote
@@ -20,6 +20,7 @@ TRIANGLE: Primitive = Primitive(
     linear=ALL,
     transpose=lambda node, ct, _: [TRIANGLE(ct, **node.params)],
     batch=p.batch_leading(),
+    axes=axis_rules.leading(2),
     singular=False,
 )
 lowering(aten.tril)(lambda x, offset: TRIANGLE(x, upper=False, offset=offset))

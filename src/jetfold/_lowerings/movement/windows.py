@@ -3,7 +3,7 @@
 import torch
 
 from jetfold import _primitives as p
-from jetfold._graph import ALL, Node, Primitive, Shape
+from jetfold._graph import ALL, Node, Primitive, Shape, axis_rules
 from jetfold._lowerings.registry import aten, lowering
 
 
@@ -20,6 +20,7 @@ UNFOLD: Primitive = Primitive(
         FOLD(ct, length=node.args[0].shape[node.params["axis"]], **node.params)
     ],
     batch=p.batch_leading("axis"),
+    axes=axis_rules.along("axis"),
     view=True,
     singular=False,
 )
@@ -34,6 +35,7 @@ FOLD: Primitive = Primitive(
         UNFOLD(ct, **{k: node.params[k] for k in ("axis", "size", "step")})
     ],
     batch=p.batch_leading("axis"),
+    axes=axis_rules.along("axis"),
     singular=False,
 )
 """Windows added up where they overlap: the transpose of `UNFOLD`."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes
+from jetfold._graph import Node, Nodes, axis_rules
 from jetfold._lowerings.images.channels import as_image, batch_images
 from jetfold._lowerings.normalisation.rules import Kind, standardiser
 from jetfold._lowerings.registry import aten
@@ -54,6 +54,7 @@ COLUMNS = standardiser(
         _columns_forward,
         _columns_backward,
         _batch_columns,
+        axis_rules.mixing,  # the columns are no one axis of all the parts
     )
 )
 """Standardises each column of a matrix, then scales and shifts it."""
@@ -73,6 +74,7 @@ ROWS = standardiser(
         lambda x, eps: torch.native_layer_norm(x, x.shape[1:], None, None, eps),
         _rows_backward,
         batch_images,
+        axis_rules.first(1),
     )
 )
 """Standardises each row of a matrix."""
@@ -121,6 +123,7 @@ GROUPS = standardiser(
         _groups_forward,
         _groups_backward,
         batch_images,
+        axis_rules.first(1),
     )
 )
 """Standardises (batch, space, channels) over space and each run of `width` channels.

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Nodes, Primitive, Tangents, Type
+from jetfold._graph.axis_rules import AxisRule
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Kind:
     backward: Callable[..., Any]
     """The kernel `(t, x, mean, r)` gives P t. With a scale, it gives scale · P t, Σ(t x̂) and Σt."""
     batch: Callable[[Node, Nodes, Sequence[bool], int], Any]
+    axes: AxisRule
 
 
 class _Projection(NamedTuple):
@@ -160,6 +162,7 @@ def standardiser(kind: Kind) -> Primitive:
         jvp=backward_jvp,
         pullback=backward_pullback,
         batch=kind.batch,
+        axes=kind.axes,
     )
     return Primitive(
         kind.name,
@@ -168,4 +171,5 @@ def standardiser(kind: Kind) -> Primitive:
         jvp=jvp,
         pullback=pullback,
         batch=kind.batch,
+        axes=kind.axes,
     )

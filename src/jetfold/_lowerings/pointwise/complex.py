@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import ALL, Node, Primitive, Tangents, Type
+from jetfold._graph import ALL, Node, Primitive, Tangents, Type, axis_rules
 from jetfold._lowerings.pointwise.activations import COS, SIN
 from jetfold._lowerings.pointwise.squares import KINKS, Kink, whole
 from jetfold._lowerings.promotion import floating
@@ -130,6 +130,7 @@ AS_REAL: Primitive = Primitive(
     linear=ALL,
     transpose=lambda node, ct, _: [AS_COMPLEX(ct)],
     batch=p.batch_leading(),
+    axes=axis_rules.leading(0),
     simplify=lambda x: x.args[0] if x.op is AS_COMPLEX else None,
     view=True,
     singular=False,
@@ -141,6 +142,7 @@ AS_COMPLEX: Primitive = Primitive(
     linear=ALL,
     transpose=lambda node, ct, _: [AS_REAL(ct)],
     batch=p.batch_leading(),
+    axes=axis_rules.leading(1),
     simplify=lambda x: x.args[0] if x.op is AS_REAL else None,
     singular=False,
 )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Primitive, Shape
+from jetfold._graph import Node, Primitive, Shape, axis_rules
 from jetfold._lowerings.registry import aten, lowering
 
 
@@ -36,6 +36,7 @@ BITCAST = Primitive(
     lambda x, dtype: x.type.with_dtype(dtype).with_shape(_recast_shape(x, dtype)),
     lambda x, dtype: x.clone(memory_format=torch.contiguous_format).view(dtype),
     batch=p.batch_leading(),
+    axes=axis_rules.leading(1),
 )
 """The same bytes as another dtype. As in PyTorch, no derivative passes."""
 

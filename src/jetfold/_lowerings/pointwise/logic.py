@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Primitive, Shape
+from jetfold._graph import Node, Nodes, Primitive, Shape, axis_rules
 from jetfold._lowerings.pointwise.arithmetic import binary
 from jetfold._lowerings.pointwise.complex import imag, real
 from jetfold._lowerings.promotion import promote
@@ -72,7 +72,11 @@ def _batch_isin(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> N
 
 
 ISIN: Primitive = Primitive(
-    "isin", lambda x, members: x.type.with_dtype(torch.bool), torch.isin, batch=_batch_isin
+    "isin",
+    lambda x, members: x.type.with_dtype(torch.bool),
+    torch.isin,
+    batch=_batch_isin,
+    axes=lambda node: axis_rules.labelled([range(node.ndim), [None]], range(node.ndim)),
 )
 
 

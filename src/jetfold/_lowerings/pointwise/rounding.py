@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Primitive
+from jetfold._graph import Node, Primitive, axis_rules
 from jetfold._lowerings.pointwise.arithmetic import binary
 from jetfold._lowerings.pointwise.special import EXP2
 from jetfold._lowerings.promotion import floating, promote, widened
@@ -73,6 +73,7 @@ EXPONENT = Primitive(
     lambda x: x.type.with_dtype(torch.int32),
     lambda x: torch.frexp(x).exponent,
     batch=p.batch_leading(),
+    axes=axis_rules.broadcasting,
 )
 
 

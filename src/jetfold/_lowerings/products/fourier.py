@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._errors import user_line
-from jetfold._graph import ALL, Node, Primitive, Shape, Tangents, Type
+from jetfold._graph import ALL, Node, Primitive, Shape, Tangents, Type, axis_rules
 from jetfold._lowerings.movement.factories import FACTORY
 from jetfold._lowerings.pointwise.conversions import resolved
 from jetfold._lowerings.registry import aten, decomposition, emit, lowering, require
@@ -31,6 +31,7 @@ def _transform(name: str, infer: Any, kernel: Any, transpose: Any) -> Primitive:
         linear=ALL,
         transpose=transpose,
         batch=p.batch_leading("dim"),
+        axes=axis_rules.along("dim"),
         flops=_flops,
         singular=False,
     )

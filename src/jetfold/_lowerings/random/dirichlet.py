@@ -12,7 +12,7 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._autodiff.fused import fused
-from jetfold._graph import Node, Primitive, Tangents
+from jetfold._graph import Node, Primitive, Tangents, axis_rules
 from jetfold._lowerings.pointwise.special import DIGAMMA, LOGIT, LOGSIGMOID
 from jetfold._lowerings.random.gamma import half_line
 from jetfold._lowerings.registry import aten, emit, lowering, replacement
@@ -37,7 +37,11 @@ def beta_slope(sample: Node, concentration: Node, total: Node) -> Node:
 
 
 BETA_SLOPE = fused(
-    "beta_slope", lambda *args: aten._dirichlet_grad(*args), beta_slope, batch=p.batch_leading()
+    "beta_slope",
+    lambda *args: aten._dirichlet_grad(*args),
+    beta_slope,
+    batch=p.batch_leading(),
+    axes=axis_rules.broadcasting,
 )
 """Its value is PyTorch's approximation, so that gradients agree with PyTorch's."""
 lowering(aten._dirichlet_grad)(BETA_SLOPE)
@@ -58,6 +62,7 @@ DIRICHLET_SAMPLE = Primitive(
     lambda sample, concentration: sample.clone(),
     jvp=_sample_jvp,
     batch=p.batch_leading(),
+    axes=axis_rules.leading(1),
 )
 
 

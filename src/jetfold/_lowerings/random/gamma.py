@@ -6,7 +6,7 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._autodiff.fused import fused
-from jetfold._graph import Node, Primitive
+from jetfold._graph import Node, Primitive, axis_rules
 from jetfold._lowerings.pointwise.arithmetic import binary
 from jetfold._lowerings.pointwise.special import DIGAMMA, EXPM1, LGAMMA, XLOGY
 from jetfold._lowerings.reductions.extrema import clamp
@@ -75,6 +75,7 @@ GAMMA_SLOPE = fused(
     lambda concentration, sample: aten._standard_gamma_grad(concentration, sample),
     quantile_slope,
     batch=p.batch_leading(),
+    axes=axis_rules.broadcasting,
 )
 """Its value is PyTorch's rational approximation, so that gradients agree with PyTorch's."""
 lowering(aten._standard_gamma_grad)(GAMMA_SLOPE)
@@ -85,6 +86,7 @@ GAMMA_SAMPLE: Primitive = Primitive(
     lambda sample, concentration: sample.clone(),
     jvp=lambda node, t: None if t[1] is None else t[1] * GAMMA_SLOPE(node.args[1], node),
     batch=p.batch_leading(),
+    axes=axis_rules.broadcasting,
 )
 """A gamma draw depends on its concentration, by implicit reparameterisation."""
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import ALL, Node, Primitive, Shape, Tangents
+from jetfold._graph import ALL, Node, Primitive, Shape, Tangents, axis_rules
 from jetfold._lowerings.pointwise.special import gap
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.extrema import picked
@@ -31,6 +31,7 @@ def _scan(name: str, kernel: Callable[..., Any], **rules: Any) -> Primitive:
         lambda *args, axis: args[-1].type,
         kernel,
         batch=p.batch_leading("axis"),
+        axes=axis_rules.along("axis"),
         simplify=lambda *args, axis: args[-1] if args[-1].shape[axis] <= 1 else None,
         **rules,
     )
@@ -147,6 +148,7 @@ PROD = Primitive(
     lambda x: torch.prod(x, -1, dtype=x.dtype),
     jvp=_prod_jvp,
     batch=p.batch_leading(),
+    axes=axis_rules.leading(1),
     singular=False,
 )
 
@@ -176,6 +178,7 @@ def _register_running(name: str) -> None:
         lambda x, axis: x.type.with_dtype(torch.int64),
         lambda x, axis: kernel(x, axis).indices,
         batch=p.batch_leading("axis"),
+        axes=axis_rules.along("axis"),
     )
     find = lambda x, axis: leader(x, axis=axis)
     lowering(getattr(aten, name))(lambda x, dim: picked(x, dim, True, find))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._autodiff.fused import fused, vjp_of
-from jetfold._graph import Node, Primitive, Tangents
+from jetfold._graph import Fates, Node, Primitive, Tangents, axis_rules
 from jetfold._lowerings.movement.factories import FACTORY
 from jetfold._lowerings.pointwise.squares import KINKS, Kink, whole
 from jetfold._lowerings.promotion import widened
@@ -39,6 +39,7 @@ LARGEST_MAGNITUDE = Primitive(
     lambda x, axis: x.abs().amax(axis),
     jvp=_largest_jvp,
     batch=p.batch_leading("axis"),
+    axes=axis_rules.reducing("axis"),
     kinked=True,
     singular=False,
 )
@@ -114,6 +115,11 @@ def _squares_pullback(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Ta
     ]
 
 
+def _pair_axes(node: Node) -> Fates:
+    batch = range(node.ndim - 2)
+    return axis_rules.labelled([[*batch, "x", None], [*batch, "y", None]], [*batch, "x", "y"])
+
+
 SQUARED_DISTANCES = Primitive(
     "squared_distances",
     lambda x, y, exact: x.type.with_shape((*x.shape[:-1], y.shape[-2])),
@@ -121,6 +127,7 @@ SQUARED_DISTANCES = Primitive(
     jvp=_squares_jvp,
     pullback=_squares_pullback,
     batch=p.batch_leading(),
+    axes=_pair_axes,
     flops=lambda node: 3 * node.size * node.args[0].shape[-1],
     singular=False,
 )
@@ -136,11 +143,18 @@ def _pulled_kernel(*tensors: Tensor, power: float) -> Any:
     return aten._cdist_backward.default(cotangent, x, y, power, distances)
 
 
+def _pulled_axes(node: Node) -> Fates:
+    batch = range(node.ndim - 2)
+    pairs, x, y = [*batch, "x", "y"], [*batch, "x", None], [*batch, "y", None]
+    return axis_rules.labelled([pairs, x, y, pairs], x)
+
+
 DISTANCES_PULLED = fused(
     "cdist_backward",
     _pulled_kernel,
     _pulled_definition,
     batch=p.batch_leading(),
+    axes=_pulled_axes,
     flops=lambda node: 4 * node.args[0].size * node.shape[-1],
 )
 
@@ -161,6 +175,7 @@ DISTANCES = fused(
     _by_differences,
     pullback=_distances_pullback,
     batch=p.batch_leading(),
+    axes=_pair_axes,
     flops=lambda node: 3 * node.size * node.args[0].shape[-1],
 )
 """On kernels that never hold the differences of all pairs."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Primitive, Shape, Tangents, Type
+from jetfold._graph import Node, Primitive, Shape, Tangents, Type, axis_rules
 from jetfold._lowerings.pointwise.arithmetic import binary
 from jetfold._lowerings.promotion import promote, widened
 from jetfold._lowerings.registry import aten, lowering
@@ -141,6 +141,7 @@ def reduction(name: str, kernel: Callable[..., Any], **rules: Any) -> Primitive:
         lambda x, dim: x.type.with_shape(p.without(x.shape, dim)),
         kernel,
         batch=p.batch_leading("dim"),
+        axes=axis_rules.reducing("dim"),
         simplify=simplify,
         **rules,
     )
@@ -187,6 +188,7 @@ def _position(name: str, kernel: Callable[..., Any]) -> Primitive:
         lambda x, dim: Type(p.collapsed(x.shape, (dim,)), torch.int64, x.device),
         lambda x, dim: kernel(x, dim, keepdim=True).indices,
         batch=p.batch_leading("dim"),
+        axes=axis_rules.along("dim"),
     )
 
 

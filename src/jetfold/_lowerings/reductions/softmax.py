@@ -9,7 +9,7 @@ import torch
 from jetfold import _primitives as p
 from jetfold._autodiff.batching import vmapped
 from jetfold._autodiff.fused import fused
-from jetfold._graph import Node, Nodes, Primitive, Shape, Tangents
+from jetfold._graph import Node, Nodes, Primitive, Shape, Tangents, axis_rules
 from jetfold._lowerings.promotion import floating, widened
 from jetfold._lowerings.registry import aten, lowering
 
@@ -46,6 +46,7 @@ def _normaliser(name: str, jvp: Callable[..., Node], vjp: Callable[..., Node]) -
         vjp,
         infer=lambda ct, y, axis: y.type,
         batch=batch_backward,
+        axes=axis_rules.along("axis"),
         singular=False,
     )
     return Primitive(
@@ -55,6 +56,7 @@ def _normaliser(name: str, jvp: Callable[..., Node], vjp: Callable[..., Node]) -
         jvp=lambda node, tangents: jvp(tangents[0], node, **node.params),
         pullback=lambda node, ct, _: [backward(ct, node, **node.params)],
         batch=p.batch_leading("axis"),
+        axes=axis_rules.along("axis"),
         singular=False,
     )
 
@@ -91,6 +93,7 @@ LOGSUMEXP = Primitive(
     lambda x, axis: torch.logsumexp(x, axis),
     jvp=_logsumexp_jvp,
     batch=p.batch_leading("axis"),
+    axes=axis_rules.reducing("axis"),
     singular=False,
 )
 

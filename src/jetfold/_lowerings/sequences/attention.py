@@ -11,7 +11,7 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._autodiff.batching import vmapped
 from jetfold._autodiff.fused import fused, vjp_of
-from jetfold._graph import Node, Nodes, Primitive, Tangents, Type
+from jetfold._graph import Fates, Node, Nodes, Primitive, Tangents, Type, axis_rules
 from jetfold._lowerings.images.channels import batch_images
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.softmax import logsumexp, safe_softmax, softmax
@@ -110,8 +110,21 @@ def _pullback(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tange
     return [next(results) if want else None for want in wanted]
 
 
+def _flash_axes(node: Node) -> Fates:
+    """Queries are independent too, unless a causal mask makes their places matter."""
+    heads = axis_rules.first(2)(node)
+    queries = heads if node.params["causal"] else axis_rules.first(3)(node)
+    return [queries[0], heads[1], heads[2], *queries[3:]]
+
+
 FLASH = _flash(
-    "attention", _flash_kernel, _flash_definition, 0, infer=_flash_type, pullback=_pullback
+    "attention",
+    _flash_kernel,
+    _flash_definition,
+    0,
+    infer=_flash_type,
+    pullback=_pullback,
+    axes=_flash_axes,
 )
 """On (batch, heads, length, width): the result, and the logarithm of each softmax's denominator."""
 
@@ -121,6 +134,7 @@ FLASH_BACKWARD = _flash(
     _backward_definition,
     3,
     infer=lambda *args, **_: [x.type for x in args[3:6]],
+    axes=axis_rules.first(2),
 )
 
 

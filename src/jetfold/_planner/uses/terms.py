@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jetfold import _primitives as p
-from jetfold._graph import PART, Node, Shape, measure
+from jetfold._graph import PART, Kept, Node, Shape, measure
 from jetfold._planner.uses.constants import Constants
 
 Array = Any
@@ -82,6 +82,13 @@ def _collapsed(terms: Terms, node: Node) -> set[int]:
     return {a for a in range(-node.ndim, 0) if terms.shape[a] == 1 != node.shape[a]}
 
 
+def _kept(node: Node, position: int, terms: Terms) -> set[int] | None:
+    """Where a node puts an argument's collapsed axes, or `None` if it mixes or sums samples."""
+    fates = [node.op.axes(node)[position][a] for a in _collapsed(terms, node.args[position])]
+    kept = {fate.axis - node.ndim for fate in fates if isinstance(fate, Kept)}
+    return kept if len(kept) == len(fates) else None
+
+
 def _shape(node: Node, collapsed: set[int]) -> Shape:
     return tuple(1 if a in collapsed else measure(node.shape[a]) for a in range(-node.ndim, 0))
 
@@ -100,9 +107,8 @@ class Tracker:
         if any(terms.weight.size > LIMIT for terms in operands if terms):
             return None
         if op is p.SUM and x is not None:
-            total, axes = x.summed(node.params["dim"]), _collapsed(x, node.args[0])
-            over_samples = any(a - node.args[0].ndim in axes for a in node.params["dim"])
-            return self._apart(total) if over_samples else total
+            total = x.summed(node.params["dim"])
+            return self._apart(total) if _kept(node, 0, x) is None else total
         if op in _ELEMENTWISE or op is p.CONCAT:
             return self._combined(node, operands)
         side = int(x is None)
@@ -128,32 +134,29 @@ class Tracker:
         return terms._replace(sample=sample)
 
     def _view(self, node: Node, x: Terms) -> Terms | None:
-        op, params, arg = node.op, node.params, node.args[0]
+        op, params = node.op, node.params
         if op is PART:  # the result of a `vmap`
             return x.each(lambda a: a[None])
         if op in (p.DETACH, p.NO_GRAD):
             return self._apart(x)
         if op in (p.TO_TILES, p.FROM_TILES, p.CONVERT):
             return x if node.dtype.is_floating_point else None
-        axes = _collapsed(x, arg)
+        axes = _kept(node, 0, x)
+        if op is p.FLIP:
+            x = x.each(lambda a: np.flip(a, params["dims"]))
+            return self._apart(x) if axes is None else x
+        if axes is None:  # a slice picks some samples, and the others merge them with other axes
+            return self._apart(x) if op is p.SLICE else None
         if op is p.RESHAPE:
-            return _reshaped(node, x, axes)
+            fits = x.weight.size <= 16 * LIMIT
+            return x.each(lambda a: a.reshape(*_shape(node, axes), -1)) if fits else None
         if op is p.BROADCAST:
             return x.spread(_shape(node, axes))
         if op is p.DIAGONAL:
-            return (
-                None
-                if axes & {-1, -2}
-                else x.each(lambda a: a.diagonal(0, -3, -2).swapaxes(-1, -2))
-            )
+            return x.each(lambda a: a.diagonal(0, -3, -2).swapaxes(-1, -2))
         if op is p.PERMUTE:
             x = x.each(lambda a: a.transpose(*params["dims"], -1))
             return self._apart(x) if len(axes) > 1 else x
-        if op is p.FLIP:
-            x = x.each(lambda a: np.flip(a, params["dims"]))
-            return self._apart(x) if any(a - arg.ndim in axes for a in params["dims"]) else x
-        if params["axis"] - arg.ndim in axes:
-            return self._apart(x)
         start, step = params["start"], params["step"]
         window = slice(start, start + params["count"] * step, step)
         return x.each(lambda a: a[(*[slice(None)] * params["axis"], window)])
@@ -206,14 +209,6 @@ class Tracker:
         return self._apart(terms.spread(shape), np.arange(math.prod(own)).reshape(own))
 
 
-def _reshaped(node: Node, x: Terms, collapsed: set[int]) -> Terms | None:
-    moved = [p.reshaped_axis(node.args[0].shape, axis, node.shape) for axis in collapsed]
-    if None in moved or x.weight.size > 16 * LIMIT:
-        return None
-    shape = _shape(node, {axis - node.ndim for axis in moved if axis is not None})
-    return x.each(lambda a: a.reshape(*shape, -1))
-
-
 def _contracted(node: Node, x: Terms, side: int, constant: Array) -> Terms | None:
     labels = node.params["labels"]
     if any(labels[side][axis] in labels[1 - side] for axis in _collapsed(x, node.args[side])):
@@ -238,7 +233,7 @@ def _indexed(node: Node, x: Terms, index: Array) -> Terms | None:
     if (
         index.min() < 0
         or index.max() >= arg.shape[axis]
-        or axis - arg.ndim in collapsed
+        or _kept(node, 0, x) is None
         or index.size * x.weight.size > LIMIT * (arg.shape[axis] if node.op is p.TAKE else arg.size)
     ):
         return None
