@@ -17,6 +17,7 @@ from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.intercept.fallback import announce, fallback
 from jetfold._tracing.placeholder import Placeholder, escaped, placeholder
 from jetfold._tracing.random.chunked_rng import ChunkedDraws
+from jetfold._tracing.replayable import Replayable
 from jetfold._tracing.signature import Signature, application_of, lowered
 from jetfold._tracing.tape import AUTOGRAD, EXTERNAL, NUMBERS, Entry, Input, Job, Meta, Step
 from jetfold._tracing.values import Values
@@ -59,6 +60,7 @@ class Trace:
         self.sparse_inputs: dict[tuple[int, bool], Any] = {}
         self.checks: list[tuple[int, Exception]] = []
         self.draws: list[tuple[int, Callable[[], Tensor]]] = []
+        self.replay = Replayable()
         self.fallbacks: list[str] = []
         self.levels: list[Level] = []
         self.sweeps = 0
@@ -83,6 +85,11 @@ class Trace:
         self.entries, self.issued, self.draws, self.loans = [], [], [], []
         self.sparse_inputs = {}
         del self.values, self.outside
+
+    def unrepeatable(self, cause: str) -> None:
+        """The function did something that its tape will not do again, so `jit` must not replay."""
+        if self.once and self.replay.obstacle is None:
+            self.replay.obstacle = f"{cause} (at {user_line()})"
 
     # The tape
 
