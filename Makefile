@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist wor
 # Most installed modules are never imported. The others are compiled once, when they first are.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint operations install-check
+.PHONY: demo test test-all lint operations results install-check
 
 # The main job: batched Hessians of a network, then a backward pass.
 demo: $(VENV)/.base
@@ -29,6 +29,11 @@ lint: $(VENV)/.dev
 # Every one of PyTorch's operator samples. Writes docs/operations.md.
 operations: $(VENV)/.dev
 	$(BIN)/python tools/operations.py
+
+# Measures this commit, in up to 15 minutes on two cores, and resumes if it was stopped.
+# Writes docs/results.md and its figure.
+results: $(VENV)/.dev
+	$(BIN)/python tools/results.py
 
 # Installs a wheel, and then the last commit by its git URL, outside the checkout.
 install-check: $(VENV)/.dev

@@ -111,7 +111,7 @@ def test_neither_many_rows_nor_one_model_carry_the_summary():
         for backend, seconds in [("autograd", gain), ("jetfold", 1), ("jetfold-jit", 0.5)]
     ]
     assert report.averages(cells, "jetfold") == (
-        "For `jetfold` the geometric mean is 4.00x, over 22 of 22 rows. "
+        "For the speedups of `jetfold` the geometric mean is 4.00x, over 22 of 22 rows. "
         "Without its best model, tiny, that is 1.41x, and the median model has 2.00x."
     )
 

@@ -134,7 +134,8 @@ def averages(measured: Sequence[Cell], mode: str) -> str:
         return ""
     means = {model: statistics.geometric_mean(tasks.values()) for model, tasks in gains.items()}
     text = (
-        f"For `{mode}` the geometric mean is {statistics.geometric_mean(means.values()):.2f}x, "
+        f"For the speedups of `{mode}` the geometric mean is "
+        f"{statistics.geometric_mean(means.values()):.2f}x, "
         f"over {sum(map(len, gains.values()))} of {len(rows)} rows."
     )
     if len(means) > 2:

@@ -1,0 +1,250 @@
+"""Measure one commit on this machine, and write docs/results.md from what was saved.
+
+    python tools/results.py                     measure the parts that are missing; write the page
+    python tools/results.py --run hessian       measure only these parts, again if they are saved
+    python tools/results.py --render            only write the page, from the saved parts
+    python tools/results.py --render 4b21431    the same for an earlier commit
+
+A part is one `jetfold bench` command, and is saved as build/results/COMMIT/PART.json. COMMIT is the
+last one that changed src, so work on the manual or the tests does not outdate a run.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from jetfold._bench import markdown, registry, report
+from jetfold._bench.outputs import write_atomically
+from jetfold._bench.plot import plot
+from jetfold._bench.results import OK, Cell, Environment, Results
+from jetfold._bench.workload import JIT, Settings
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class Section(NamedTuple):
+    """One table. `parts` gives the flags of each part by its name; no two parts share a row."""
+
+    title: str
+    text: str
+    parts: dict[str, str]
+    figure: str | None = None
+
+
+# The cells are chosen so that all parts take under 15 minutes on two cores. Most of that is the
+# peers' time on the operators, and compilation. JAX is left out even where it is installed.
+_OPERATORS = "--backend-filter autograd,torch.func,floor,jetfold"
+_SMALL = "--model-filter ppl_simple_reg,ppl_robust_reg,multiheadattn --num-iters 3"
+_MATMULS = ",".join(
+    w.name for w in registry.BUILT_IN if w.family == "matmul" and w.name != "matmul_huge_broadcast"
+)
+
+SECTIONS = (
+    Section(
+        "Differential operators",
+        "Each is an operator of [a network at many points](benchmarks.md#workloads), and "
+        "`backward` is a whole training step. `floor` is only the matrix products that the best "
+        "known plan needs, and is no peer. JAX and folx, which can be "
+        "[faster than these peers](benchmarks.md#reading-the-figures), were not run.",
+        {
+            "hessian": f"--model-filter pinn_hessian_tanh --backward --jit {_OPERATORS} "
+            "--num-iters 2",
+            "residuals": "--model-filter navier_stokes,burgers,laplacian --backward --jit "
+            f"{_OPERATORS} --num-iters 2",
+            "laplacians": f"--model-filter laplacian,bilaplacian {_OPERATORS} --num-iters 3",
+        },
+        figure="operators.png",
+    ),
+    Section(
+        "Large models",
+        "The six large models of PyTorch's functional autograd benchmark, without `jit`. Most of "
+        "`wav2letter`'s gain comes from one rewrite, which drops the taps of a convolution that "
+        "meet only padding.",
+        {
+            "large": "--model-filter resnet18,fcn_resnet,detr,wav2letter,deepspeech,transformer "
+            "--num-iters 2"
+        },
+    ),
+    Section(
+        "Small models",
+        "The other three models of that benchmark. They have at most 400 parameters, so these "
+        "rows time each library's Python, and say nothing about arithmetic.",
+        {
+            "small": f"{_SMALL} "
+            "--task-filter vhp,jvp,hvp,jacobian,hessian_fwdrev,hessian_revrev,jacfwd,jacrev",
+            "small-jit": f"{_SMALL} --task-filter vjp,hessian --jit",
+        },
+    ),
+    Section(
+        "Recording on every call",
+        "Programs of many small operations, which jetfold records on each call without `jit`.",
+        {"retracing": "--model-filter retracing --num-iters 3"},
+    ),
+    Section(
+        "Products",
+        "[`jetfold.matmul`](products.md#jetfoldmatmul), outside any transform.",
+        {"matmul": f"--model-filter {_MATMULS} --run-slow-tasks --num-iters 3"},
+    ),
+    Section(
+        "Sparse products",
+        "[`jetfold.sparse`](products.md#jetfoldsparse), outside any transform.",
+        {"sparse": "--model-filter sparse --run-slow-tasks --num-iters 3"},
+    ),
+)
+
+METHOD = (
+    "A cell holds the median time of a call, and the peak memory. A speedup is over the fastest "
+    "peer in its row, whose back ends took turns, and a mean counts each model once. There are few "
+    "samples, so take a ratio near 1 for a tie. [Benchmarks](benchmarks.md#method) has the method "
+    "and its limits, and the last section has the commands."
+)
+
+
+def all_parts() -> dict[str, str]:
+    return {name: flags for section in SECTIONS for name, flags in section.parts.items()}
+
+
+def git(*arguments: str) -> str:
+    return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
+
+
+def source_commit() -> str:
+    if git("status", "--porcelain", "--", "src"):
+        sys.exit("src has changes that are not committed, so no commit would describe the figures")
+    return git("log", "-1", "--format=%H", "--", "src")[:7]
+
+
+def part_file(commit: str, part: str) -> Path:
+    return ROOT / "build" / "results" / commit / f"{part}.json"
+
+
+def load(commit: str, part: str) -> Results | None:
+    """None unless the part has run to its end, and measured something."""
+    path = part_file(commit, part)
+    if not path.exists():
+        return None
+    saved = json.loads(path.read_bytes())
+    cells = [Cell(**cell) for cell in saved["cells"]]
+    results = Results(saved["environment"], Settings(**saved["settings"]), cells)
+    return results if results.has_samples and not saved.get("partial") else None
+
+
+def measure(commit: str, parts: Iterable[str]) -> None:
+    """The compiler's cache starts empty, so that first calls do not depend on earlier runs."""
+    with tempfile.TemporaryDirectory(prefix="jetfold-results-") as cache:
+        variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "PYTHONPATH": str(ROOT / "src")}
+        for part in parts:
+            path, start = part_file(commit, part), time.monotonic()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            flags = [*shlex.split(all_parts()[part]), "--output", str(path)]
+            done = subprocess.run([sys.executable, "-m", "jetfold", "bench", *flags], env=variables)
+            if source_commit() != commit:
+                path.unlink(missing_ok=True)
+                sys.exit(f"src changed while the part {part} ran, so that part is discarded")
+            if done.returncode:
+                sys.exit(f"The part {part} did not finish. The parts before it are saved")
+            print(f"The part {part} took {time.monotonic() - start:.0f} s.\n", flush=True)
+
+
+def machine(environment: Environment, settings: Settings) -> str:
+    versions = environment["versions"]
+    return (
+        f"{environment['processor']} (cores: {environment['cores']}, threads used: "
+        f"{settings.num_threads}), {environment['memory_bytes'] / 1e9:.0f} GB, "
+        f"{environment['gpu'] or 'no GPU'}, {environment['system']}, "
+        f"Python {versions['python']}, torch {versions['torch']}"
+    )
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False) + "\n"
+
+
+def in_order(cells: Iterable[Cell]) -> list[Cell]:
+    """The order of a single run, in which a model's tasks lie together."""
+    rows = [(w.name, task) for w in registry.BUILT_IN for task in w.tasks]
+    return sorted(cells, key=lambda cell: rows.index((cell.model, cell.task)))
+
+
+def verdict(cells: list[Cell], mode: str) -> str:
+    """The table has each loss's figure, so here they are only counted."""
+    waits = sorted(c.first_call for c in cells if c.backend == mode and c.first_call)
+    span = " to ".join(dict.fromkeys(map(report.duration, waits[:1] + waits[-1:])))
+    return (
+        f"{report.averages(cells, mode)} "
+        f"A peer is faster in {len(report.losses(cells, mode)) or 'none'} of the rows. "
+        f"A first call takes {span}{', with an empty disk cache' if mode == JIT else ''}."
+    )
+
+
+def section_blocks(section: Section, cells: list[Cell]) -> list[str]:
+    blocks = [f"## {section.title}\n", paragraph(section.text), report.table(cells)]
+    blocks += [paragraph(verdict(cells, m)) for m in report.OURS if report.averages(cells, m)]
+    if section.figure:
+        blocks.append(
+            f"![Speed of each back end, relative to the fastest peer]({section.figure})\n"
+        )
+    return blocks
+
+
+def render(commit: str) -> None:
+    saved = {part: results for part in all_parts() if (results := load(commit, part))}
+    if missing := [part for part in all_parts() if part not in saved]:
+        sys.exit(f"These parts are not measured for {commit}: {' '.join(missing)}")
+    machines = {machine(results.environment, results.settings) for results in saved.values()}
+    if len(machines) > 1:
+        sys.exit("The parts come from several machines:\n" + "\n".join(sorted(machines)))
+    broken = [
+        f"{cell.model} {cell.task} {cell.backend}: {cell.status}: {cell.reason}"
+        for results in saved.values()
+        for cell in results.cells
+        if cell.backend in report.OURS and cell.status != OK
+    ]
+
+    date = max(results.environment["date"] for results in saved.values())[:10]
+    blocks = [
+        "# Results\n",
+        paragraph(
+            f"`make results` wrote this page, from a run of commit `{commit}` on {date}. Every "
+            f"figure is from one machine: {markdown.escaped(machines.pop())}."
+        ),
+        paragraph(METHOD),
+    ]
+    for section in SECTIONS:
+        cells = in_order(cell for part in section.parts for cell in saved[part].cells)
+        blocks += section_blocks(section, cells)
+        if section.figure:
+            plot(cells, f"{section.title}, at commit {commit}", ROOT / "docs" / section.figure)
+    commands = "".join(f"jetfold bench {flags}\n" for flags in all_parts().values())
+    blocks += ["## Commands\n", f"```sh\n{commands}```\n"]
+    write_atomically(ROOT / "docs" / "results.md", "\n".join(blocks).encode())
+    print("Wrote docs/results.md.", *broken, sep="\n")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--run", nargs="+", choices=all_parts(), metavar="PART", help="any of %(choices)s")
+    add("--render", nargs="?", const="", metavar="COMMIT", help="default: the current source's")
+    options = parser.parse_args(arguments)
+
+    commit = options.render[:7] if options.render else source_commit()
+    if options.render is None:
+        measure(commit, options.run or [part for part in all_parts() if not load(commit, part)])
+    if options.run is None:
+        render(commit)
+
+
+if __name__ == "__main__":
+    main()
