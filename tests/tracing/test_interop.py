@@ -134,6 +134,28 @@ def test_pytorchs_make_fx_sees_a_program_without_mutations_of_the_function():
     assert_close(module(x), (x + 1).sin())
 
 
+def test_switching_forward_mode_off_stops_tangents_and_not_gradients():
+    def f(x):
+        with forward_ad._set_fwd_grad_enabled(False):
+            scale, _ = x.max(0)
+        return scale * x
+
+    x, v = randn(2, 3)
+    assert_close(jetfold.jvp(f, (x,), (v,))[1], x.max() * v)
+    assert_close(jetfold.jacrev(f)(x), functional.jacobian(f, x))
+    with forward_ad._set_fwd_grad_enabled(False):
+        assert_close(jetfold.jvp(torch.sin, (x,), (v,))[1], x.cos() * v)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_a_nested_tensor_is_refused(layout):
+    rows = torch.nested.nested_tensor([randn(2), randn(3)], layout=layout)
+    for transform in (jetfold.vmap, jetfold.grad, jetfold.functionalize):
+        with pytest.raises(jetfold.UnsupportedError, match="nested tensor"):
+            transform(torch.sum)(rows)
+
+
 def test_what_would_lose_a_derivative_is_refused():
     x = randn(2, 3)
     with pytest.raises(jetfold.UnsupportedError, match="inside a transform of"):

@@ -26,6 +26,7 @@ from jetfold._schedule.order import nbytes
 from jetfold._tracing import tape
 from jetfold._tracing.placeholder import escaped, placeholder
 from jetfold._tracing.session import Session, unflatten
+from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.trace import Trace
 
 LinearMap = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -91,7 +92,13 @@ def _outermost(
     def run(trace: Trace) -> Any:
         with _torch.Unobserved():  # an argument is not the tensor that the function closes over
             refs = [trace.input(primal) for primal in primals]
-        recorded = body(trace, [placeholder(ref) for ref in refs])
+        recorded = body(
+            trace,
+            [
+                with_subclass(placeholder(ref), subclass_of(x))
+                for ref, x in zip(refs, primals, strict=True)
+            ],
+        )
         found.append(recorded._replace(value=None, aux=None))
         own = [
             trace.result(v, tape.dense(t))

@@ -17,8 +17,9 @@ from jetfold._graph import Primitive, Type
 from jetfold._tracing import tape
 from jetfold._tracing.aliasing.mutation import write
 from jetfold._tracing.aliasing.views import Ref
-from jetfold._tracing.placeholder import placeholder
+from jetfold._tracing.placeholder import placeholder, stand_in
 from jetfold._tracing.session import flatten, unflatten
+from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.trace import Trace
 
 
@@ -63,6 +64,13 @@ def _cast(vectors: Sequence[Tensor], types: Sequence[Type]) -> list[Tensor]:
     return [v if v.dtype == type.dtype else v.to(type.dtype) for v, type in pairs]
 
 
+def _switched_on(kind: Literal["reverse", "forward"]) -> contextlib.AbstractContextManager[None]:
+    """A transform works even where its caller has switched its mode of differentiation off."""
+    if kind == "forward":
+        return contextlib.nullcontext() if _torch.tangents_are_on() else _torch.set_tangents(True)
+    return contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad()
+
+
 def record(
     trace: Trace,
     api: str,
@@ -76,13 +84,15 @@ def record(
     tracked = torch.is_grad_enabled()
     level = trace.open(kind, lasting=lasting)
     try:
-        refs = []
+        refs, primals = [], [stand_in(primal) for primal in primals]
         for primal in primals:
             value = trace.value_of(primal)
             level.sources.append(trace.record(tape.ALIAS, (value,), trace.flags[value] | level.bit))
             refs.append(Ref(trace, level.sources[-1], trace.ref(primal).meta))
-        with torch.enable_grad() if kind == "reverse" and not tracked else contextlib.nullcontext():
-            result = f([placeholder(ref) for ref in refs])
+        pairs = zip(refs, primals, strict=True)
+        variables = [with_subclass(placeholder(ref), subclass_of(x)) for ref, x in pairs]
+        with _switched_on(kind):
+            result = f(variables)
         value, aux = arguments.split_aux(api, result, has_aux)
         if api == "grad" and not isinstance(value, Tensor):
             raise RuntimeError(f"grad: Expected f(*args) to return a Tensor, got {type(value)}")

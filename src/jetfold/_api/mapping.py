@@ -13,9 +13,11 @@ from jetfold._tracing import sparse
 from jetfold._tracing.aliasing.mutation import check_not_leaf, write
 from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.batches import sample, stack
-from jetfold._tracing.placeholder import placeholder
+from jetfold._tracing.placeholder import placeholder, stand_in
 from jetfold._tracing.random.chunked_rng import ChunkedDraws
 from jetfold._tracing.session import flatten, unflatten
+from jetfold._tracing.signature import check_plain
+from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.tape import dense
 from jetfold._tracing.trace import Trace
 
@@ -53,7 +55,7 @@ def vmap(
         if any(not isinstance(d, int | None) for d in _torch.tree_flatten(out_dims)[0]):
             raise ValueError(f"vmap: out_dims must be an int, None or a tree of them: {out_dims}")
         stacks = {
-            i: x.movedim(d, 0) if d else x
+            i: x.movedim(d, 0) if d else stand_in(x)
             for i, (x, d) in enumerate(zip(leaves, dims, strict=True))
             if d is not None
         }
@@ -69,6 +71,9 @@ def vmap(
         layout: list[Any] = []
 
         def call(samples: dict[int, Tensor]) -> list[Tensor | None]:
+            for i, x in samples.items():
+                subclass = subclass_of(leaves[i])
+                with_subclass(x, subclass and subclass.of_a_sample())
             filled = [samples.get(i, leaf) for i, leaf in enumerate(leaves)]
             results, out_spec = flatten(func(*unflatten(filled, spec), **kwargs))
             axes = _output_dims(results, out_spec, out_dims)
@@ -127,6 +132,8 @@ def _mapped_inputs(args: tuple[Any, ...], in_dims: Any) -> tuple[list[Any], Any,
                 f"vmap: Got in_dim={dim} for an input of type {type(leaf)}. We cannot vmap over "
                 "non-Tensor arguments, please use None as the respective in_dim"
             )
+        if leaf.is_nested:
+            check_plain(leaf)
         if not -leaf.dim() <= dim < leaf.dim():
             raise ValueError(f"vmap: Got in_dim={dim} for a Tensor of dimensionality {leaf.dim()}")
     return leaves, spec, dims

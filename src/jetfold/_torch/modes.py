@@ -22,6 +22,7 @@ with required():
     _frames = _C._dynamo.eval_frame
     _SKIP_FRAMES = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
     Unobserved: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+    subclasses_are_called: Callable[[], bool] = _C._is_torch_function_enabled
     autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
     no_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
 
@@ -43,6 +44,8 @@ _AUTOGRAD, _ABOVE_KERNELS = _key_set(_AUTOGRAD_KEYS), _key_set([*_AUTOGRAD_KEYS,
 
 class _State(threading.local):
     trace: Any = None
+    stand_ins: Any = None
+    """While a user's derivative rule runs, the tensors that replace those that it captured."""
 
 
 state = _State()

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from jetfold._torch.autograd import defines
+from jetfold._torch.autograd import defines, set_tangents
 from jetfold._torch.modes import state
 from jetfold._torch.release import C as _C
 from jetfold._torch.release import required
+from jetfold._torch.tensors import Wrapper, has_plain_kernels
 
 with required():
     from torch._functorch import apis as _func_apis
@@ -32,7 +33,12 @@ with required():
         (_func_transforms, "_jvp_with_argnums"),
         (_C.ScriptFunction, "__call__"),
         (_C.ScriptMethod, "__call__"),
+        (torch.Tensor, "as_subclass"),
+        (torch.Tensor, "_make_subclass"),
+        (torch.Tensor, "__new__"),
+        (torch.nn.Parameter, "__new__"),
     )
+    _STATIC = ("_make_subclass", "__new__")
     for _owner, _name in _PLACES:
         getattr(_owner, _name)
 
@@ -63,32 +69,72 @@ def _interpret(script: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _interpret_graph(script.inlined_graph, tuple(given))
 
 
+def _can_be_traced(cls: type) -> bool:
+    return issubclass(cls, Wrapper) or (issubclass(cls, torch.Tensor) and has_plain_kernels(cls))
+
+
 class Patches:
     """While any thread records, what neither mode sees comes here. Other threads pass through.
 
     `transforms` replace the four functions in which those of `torch.func` end, whatever name they
     were imported under. `function(trace, cls, ...)` replaces a custom Function's `apply`.
+    `subclass(tensor, cls)` gives a traced view of another class, and serves every way to make one.
     TorchScript runs unoptimised: its differentiable subgraphs would detach their inputs.
     """
 
     transforms: tuple[Callable[..., Any], ...]
     function: Callable[..., Any]
+    subclass: Callable[[torch.Tensor, type], torch.Tensor]
 
     def __init__(self) -> None:
         self._replacements = [self._replacement(i) for i in range(len(_PLACES))]
         self._apply: Any = classmethod(
             lambda cls, /, *args, **kwargs: self._function(cls, args, kwargs)
         )
-        self._originals: list[Any] = []
+        self._constructors: tuple[Callable[..., Any], ...] = (
+            self._as_subclass,
+            self._make_subclass,
+            self._new,
+            self._parameter,
+        )
+        self._originals: list[Callable[..., Any]] = []
+        self._own: list[object] = []
+        """What each owner's own table held, which is `None` for a method that it inherits."""
         self._users, self._lock = 0, threading.Lock()
 
-    def _replacement(self, index: int) -> Callable[..., Any]:
+    def _replacement(self, index: int) -> object:
         def replacement(*args: Any, **kwargs: Any) -> Any:
-            if state.trace is None:
-                return self._originals[index](*args, **kwargs)
-            return (*self.transforms, _interpret, _interpret)[index](*args, **kwargs)
+            if state.trace is not None:
+                handler = (*self.transforms, _interpret, _interpret, *self._constructors)[index]
+                if (result := handler(*args, **kwargs)) is not NotImplemented:
+                    return result
+            return self._originals[index](*args, **kwargs)
 
-        return replacement
+        return staticmethod(replacement) if _PLACES[index][1] in _STATIC else replacement
+
+    def _as_subclass(self, tensor: torch.Tensor, cls: type) -> Any:
+        if tensor.layout is not torch.strided or not _can_be_traced(cls):
+            return NotImplemented
+        return self.subclass(tensor, cls)
+
+    def _make_subclass(
+        self, cls: type, data: torch.Tensor, require_grad: bool = False, **options: object
+    ) -> Any:
+        """This makes a new leaf, so PyTorch's own version is right for a real tensor."""
+        if not (isinstance(data, Wrapper) and _can_be_traced(cls)):
+            return NotImplemented
+        return self.subclass(data.detach(), cls).requires_grad_(require_grad)
+
+    def _new(self, cls: type, /, *args: object, **kwargs: object) -> Any:
+        if cls is torch.Tensor or not _can_be_traced(cls):
+            return NotImplemented
+        return self.subclass(_C.TensorBase.__new__(torch.Tensor, *args, **kwargs), cls)
+
+    def _parameter(self, cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+        """PyTorch only marks a traced tensor as a parameter, which would lose a subclass."""
+        if cls is torch.nn.Parameter:
+            return NotImplemented
+        return self._make_subclass(cls, data, requires_grad)
 
     def _function(self, cls: Any, args: Any, kwargs: Any) -> Any:
         if state.trace is None:
@@ -117,19 +163,23 @@ class Patches:
 
     def _native_forward(self, cls: Any, tracked: bool, /, *args: Any, **kwargs: Any) -> Any:
         takes_context = not defines(cls, "setup_context")
-        with torch.set_grad_enabled(tracked):
+        with torch.set_grad_enabled(tracked), set_tangents(True):
             result = self.function(state.trace, cls, *args[takes_context:], **kwargs)
         _native.applied = None if takes_context else cls
         return result
 
-    def _install(self, functions: list[Any]) -> None:
+    def _install(self, functions: list[object]) -> None:
         for (owner, name), function in zip(_PLACES, functions, strict=True):
-            setattr(owner, name, function)
+            if function is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, function)
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._originals = [vars(owner)[name] for owner, name in _PLACES]
+                self._originals = [getattr(owner, name) for owner, name in _PLACES]
+                self._own = [vars(owner).get(name) for owner, name in _PLACES]
                 self._install(self._replacements)
                 _FunctionBase.apply = self._apply
                 if _APPLY_IS_NATIVE:
@@ -141,7 +191,7 @@ class Patches:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._install(self._originals)
+                self._install(self._own)
                 del _FunctionBase.apply
                 if _APPLY_IS_NATIVE:
                     setattr(torch.autograd.Function, "apply", _NATIVE_APPLY)  # noqa: B010

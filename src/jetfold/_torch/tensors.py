@@ -16,6 +16,8 @@ with required():
     _include_meta = _C._set_meta_in_tls_dispatch_include
     _swap, _keys_of = _C._swap_tensor_impl, _C._dispatch_keys
 
+set_class: Callable[[object, type], None] = vars(object)["__class__"].__set__
+"""Assigns to `__class__`, even where a class defines that attribute itself."""
 count_write: Callable[[torch.Tensor], None] = torch.autograd.graph.increment_version
 
 if TYPE_CHECKING:
@@ -53,7 +55,9 @@ def restride(wrapper: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, 
 
 def become(wrapper: torch.Tensor, tensor: torch.Tensor) -> None:
     """Turn a wrapper, which others may refer to, into an ordinary tensor that nobody else does."""
-    wrapper.__class__, tensor.__class__ = tensor.__class__, wrapper.__class__
+    own, other = type(wrapper), type(tensor)
+    set_class(wrapper, other)
+    set_class(tensor, own)
     _swap(wrapper, tensor)
 
 
@@ -85,6 +89,11 @@ def storage_id(tensor: torch.Tensor) -> int:
 def intercepts_kernels(tensor: torch.Tensor) -> bool:
     """Whether a tensor's class has its own `__torch_dispatch__`."""
     return bool(_keys_of(tensor).has(_C.DispatchKey.Python))
+
+
+def has_plain_kernels(cls: Any) -> bool:
+    """Whether a subclass of `Tensor` leaves `__torch_dispatch__` alone."""
+    return cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 def lacks_memory(error: Exception) -> bool:

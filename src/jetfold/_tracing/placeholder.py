@@ -31,6 +31,12 @@ class _Node:
 class Placeholder(_torch.Wrapper):
     ref: Ref
 
+    def _set_class(self, cls: type) -> None:
+        """A traced tensor has to remain a placeholder, so it takes the class of a traced view."""
+        _torch.set_class(self, type(self.as_subclass(cls)))
+
+    __class__ = property(type, _set_class)
+
     @classmethod
     def refusal(cls) -> Exception:
         return escaped()  # in its own trace, the recorder comes first
@@ -139,10 +145,6 @@ class Placeholder(_torch.Wrapper):
             return format(self.item(), spec)
         return repr(self)
 
-    def as_subclass(self, cls: Any) -> Any:
-        """A traced tensor has only one class."""
-        return torch.ops.aten.alias.default(self)
-
     def __copy__(self) -> Any:
         return self.detach()
 
@@ -171,6 +173,13 @@ def placeholder(ref: Ref) -> Placeholder:
     tensor.ref = ref
     ref.trace.issued.append(weakref.ref(tensor))
     return tensor
+
+
+def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself, or its replacement if the derivative rule that runs has captured it."""
+    stand_ins = _torch.state.stand_ins
+    found: torch.Tensor = tensor if stand_ins is None else stand_ins.find(tensor)
+    return found
 
 
 def escaped() -> RuntimeError:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from jetfold import _lowerings, _torch
 from jetfold._errors import unsupported
-from jetfold._tracing import sparse
+from jetfold._tracing import sparse, subclasses
 from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.placeholder import Placeholder
 from jetfold._tracing.tape import ALIAS, EXTERNAL, FAILURES, Job, Tape, dense
@@ -25,6 +25,7 @@ def _prepare() -> tuple[Any, Any]:
 
     _lowerings.load()
     index_lowerings()
+    subclasses.install()
     functions.find_short_cuts()
     _torch.patched.function = custom.apply_function
     return functions.Interceptor, dispatch.Recorder
@@ -73,11 +74,11 @@ class Session:
         self.slots = [
             i
             for i, x in enumerate(self.leaves)
-            if type(x) is Placeholder or (trace.once and isinstance(x, Tensor))
+            if isinstance(x, Placeholder) or (trace.once and isinstance(x, Tensor))
         ]
         outputs = [trace.value_of(self.leaves[i]) for i in self.slots]
         for i in self.slots:
-            self.leaves[i] = None
+            self.leaves[i] = subclasses.subclass_of(self.leaves[i])
         return outputs
 
     def _conclude(self, trace: Trace, outputs: list[int]) -> None:
@@ -129,7 +130,7 @@ class Session:
     def finish(self, results: Sequence[Tensor], targets: Sequence[Tensor]) -> Any:
         leaves, remaining = list(self.leaves), iter(results)
         for i in self.slots:
-            leaves[i] = next(remaining)
+            leaves[i] = subclasses.with_subclass(next(remaining), leaves[i])
         if len(results) > len(self.slots):
             updates = [next(remaining) for _ in targets]
             if self.checked_together:
@@ -168,12 +169,15 @@ class Session:
 
 
 def _turn_into(tensor: Placeholder, value: Tensor) -> None:
+    subclass = subclasses.subclass_of(tensor)
     del tensor.ref
     tensor.__dict__.pop("context", None)
     if _torch.unmark_parameter(tensor):  # a module was built inside the function
         _torch.become(tensor, nn.Parameter(value.detach(), value.is_floating_point()))
     else:
         _torch.become(tensor, value.view_as(value) if value.requires_grad else value.detach())
+    if subclass is not None:
+        _torch.set_class(tensor, subclass.cls)
 
 
 def _base_of(

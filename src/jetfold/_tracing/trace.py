@@ -15,10 +15,11 @@ from jetfold._tracing import tape
 from jetfold._tracing.aliasing.captured import Outside
 from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.intercept.fallback import announce, fallback
-from jetfold._tracing.placeholder import Placeholder, escaped, placeholder
+from jetfold._tracing.placeholder import Placeholder, escaped, placeholder, stand_in
 from jetfold._tracing.random.chunked_rng import ChunkedDraws
 from jetfold._tracing.replayable import Replayable
 from jetfold._tracing.signature import Signature, application_of, lowered
+from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.tape import AUTOGRAD, EXTERNAL, NUMBERS, Entry, Input, Job, Meta, Step
 from jetfold._tracing.values import Values
 
@@ -120,8 +121,20 @@ class Trace:
             return self.record(tape.NO_GRAD, (value,), flags & ~self.reverse)
         return value
 
+    def without_tangents(self, first: int, count: int = 1) -> int:
+        """Copies of some values in a row, as a step made while forward mode is off gives them."""
+        values = range(first, first + count)
+        detached = [self.record(tape.DETACH, (value,), self.flags[value]) for value in values]
+        for constant, value in zip(detached, values, strict=True):
+            # Such a write has the tangent of its new value, and the cotangent goes to the old one.
+            flags = self.flags[value] & ~self.forward
+            self.record(tape.UntrackedWrite(True), (constant, value), flags)
+        return len(self.flags) - count
+
     def result(self, value: int, meta: Meta) -> Placeholder:
         """A new tensor that holds a value, in the current grad mode."""
+        if self.flags[value] & self.forward and not _torch.tangents_are_on():
+            value = self.without_tangents(value)
         return placeholder(
             Ref(self, value if torch.is_grad_enabled() else self.untracked(value), meta)
         )
@@ -138,16 +151,18 @@ class Trace:
 
     def argument(self, tensor: Tensor) -> Tensor:
         """A placeholder for a real tensor, to which writes go through."""
-        return placeholder(self.ref(tensor))
+        return with_subclass(placeholder(self.ref(tensor)), subclass_of(tensor))
 
     # Reading
 
     def ref(self, tensor: Tensor) -> Ref:
-        if type(tensor) is Placeholder:
-            if tensor.ref.trace is not self:
-                raise escaped()
+        if not isinstance(tensor, Placeholder):
+            return self.outside.ref(tensor)
+        if tensor.ref.trace is self:
             return tensor.ref
-        return self.outside.ref(tensor)
+        if (replacement := stand_in(tensor)) is tensor:
+            raise escaped()
+        return self.ref(replacement)
 
     def read(self, ref: Ref) -> int:
         """The value that a tensor holds now."""
@@ -199,7 +214,7 @@ class Trace:
         if flag and not (ref.meta.dtype.is_floating_point or ref.meta.dtype.is_complex):
             raise RuntimeError("only Tensors of floating point dtype can require gradients")
         if flag and not self.flags[value] & self.reverse:
-            ref.value = self.record(tape.ALIAS, (value,), self.flags[value] | AUTOGRAD)
+            ref.value = self.record(tape.ALIAS, (value,), self.flags[value] | self.autograd)
         elif not flag and self.flags[value] & self.reverse:
             ref.value = self.record(tape.NO_GRAD, (value,), self.flags[value] & ~self.reverse)
 
@@ -251,6 +266,8 @@ class Trace:
         first = self.record(step, tuple(operands), flags)
         for index in signature.constants:
             known[first + index] &= ~(self.reverse | self.forward | self.linear * signature.factory)
+        if flags & self.forward and not _torch.tangents_are_on():
+            first = self.without_tangents(first, step.count)
 
         tracked, results = torch.is_grad_enabled(), []
         if tracked and signature.single and not signature.view:
@@ -355,6 +372,11 @@ class Trace:
     def _toggle(self, level: Level) -> None:
         mask = "mapping" if level.kind == "map" else level.kind
         setattr(self, mask, getattr(self, mask) ^ level.bit)
+
+    @property
+    def autograd(self) -> int:
+        """The bit of PyTorch's autograd: `AUTOGRAD`, or a new one inside a custom `forward`."""
+        return self.reverse & -self.reverse
 
     @property
     def maps(self) -> list[Level]:

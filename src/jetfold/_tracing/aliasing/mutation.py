@@ -80,6 +80,10 @@ def _check_write(trace: Trace, ref: Ref, value: int) -> None:
             "more than one element of the written-to tensor refers to a single memory "
             "location. Please clone() the tensor before performing the operation."
         )
+    tangents_off = not (_torch.tangents_are_on() or torch.is_inference_mode_enabled())
+    if tangents_off and trace.flags[root.value] & trace.forward:
+        what = "changing a tensor that has a tangent while forward mode is switched off"
+        raise unsupported(what, "Use an out-of-place operation.")
     real = trace.outside.originals.get(root)
     if real is not None and trace.requires_grad(ref):
         check_not_leaf(real)
@@ -109,7 +113,7 @@ def assign(trace: Trace, target: Tensor, value: Tensor) -> None:
 
 def rebind(tensor: Tensor, ref: Ref, what: Any) -> None:
     """Give a tensor another shape or other strides."""
-    if type(tensor) is not Placeholder:
+    if not isinstance(tensor, Placeholder):
         raise unsupported(f"{what} on a tensor from outside the transform", "Use a view instead.")
     _torch.restride(tensor, ref.meta.shape, ref.meta.strides)
     tensor.ref = ref

@@ -49,7 +49,7 @@ class Loan:
 
 
 def to_array(trace: Trace, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if type(tensor) is not Placeholder and not trace.once:
+    if not isinstance(tensor, Placeholder) and not trace.once:
         trace.outside.forget(tensor)
         trace.outside.snapshot(tensor)  # NumPy may write to it
         with _torch.Suspended():
@@ -73,7 +73,7 @@ def to_python(trace: Trace, func: Any, tensor: Tensor) -> Any:
     )
     if unknown and (truth := assumed(tensor)) is not None:
         return truth
-    if type(tensor) is Placeholder or trace.once or trace.outside.mutated:
+    if isinstance(tensor, Placeholder) or trace.once or trace.outside.mutated:
         return trace.ask(tensor, func)
     with _torch.Suspended():
         return func(tensor)

@@ -16,6 +16,7 @@ from jetfold._tracing.aliasing.mutation import rebind
 from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.intercept import subscripts
 from jetfold._tracing.placeholder import Placeholder, placeholder
+from jetfold._tracing.subclasses import intercepts_calls
 from jetfold._tracing.trace import Trace
 from jetfold._tracing.user_rules import autograd, hooks
 
@@ -54,6 +55,9 @@ class Interceptor:
                 return sparse.calls.call(trace, func, args, kwargs or {})
             else:
                 pattern = pattern * 4 + _DIGITS.get(kind, 3)
+        for kind in types:
+            if intercepts_calls(kind) and _torch.subclasses_are_called():
+                return NotImplemented  # the subclass goes first, and its own calls come here
         patterns = _SHORT_CUTS.get(func)
         if patterns is None:
             special = _SPECIAL.get(func)
@@ -106,11 +110,11 @@ def find_short_cuts() -> None:
 
 def _add_operator(name: str, patterns: dict[int, Any]) -> None:
     """An operator of a placeholder skips the function mode too, if ours is the only one."""
-    inherited = getattr(Tensor, name)
+    inherited = getattr(Placeholder, name)
     ops = {kind: patterns.get(4 + _DIGITS[kind]) for kind in (Placeholder, int, float)}
 
     def operator(x: Placeholder, other: Any) -> Any:
-        op, trace = ops.get(type(other)), x.ref.trace
+        op, trace = ops.get(type(other)) if type(x) is Placeholder else None, x.ref.trace
         if op is not None and _torch.records_plainly(trace) and not trace.loans:
             result = trace.apply(op, (x, other), _NO_KEYWORDS)
             if result is not NotImplemented:
@@ -129,7 +133,7 @@ def _set_data(trace: Trace, func: Any, tensor: Tensor, new: Tensor) -> None:
     """The tensor takes other memory, and keeps its place in the derivatives."""
     with _torch.Unobserved():
         alike = (tensor.size(), tensor.dtype) == (new.size(), new.dtype)
-    if type(tensor) is Placeholder:
+    if isinstance(tensor, Placeholder):
         operands = (trace.value_of(new.detach()), trace.value_of(tensor))
         value = operands[0]
         if alike:
@@ -171,7 +175,7 @@ def _tensor(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _broadcast(trace: Trace, func: Any, *tensors: Tensor) -> Any:
-    if not all(type(x) is Placeholder for x in tensors):
+    if not all(isinstance(x, Placeholder) for x in tensors):
         return func(*tensors)
     shape = max((x.shape for x in tensors), key=len, default=())
     if any(x.shape not in (shape, ()) for x in tensors):
@@ -183,7 +187,7 @@ def _broadcast(trace: Trace, func: Any, *tensors: Tensor) -> Any:
 
 
 def _transposed(trace: Trace, func: Any, tensor: Tensor) -> Any:
-    if type(tensor) is Placeholder and tensor.ndim == 2:
+    if isinstance(tensor, Placeholder) and tensor.ndim == 2:
         return trace.apply(aten.t.default, (tensor,), {})
     return func(tensor)
 
@@ -198,7 +202,7 @@ def _cond(trace: Trace, func: Any, test: Any, if_true: Any, if_false: Any, opera
 
 
 def _storage_offset(trace: Trace, func: Any, tensor: Tensor) -> Any:
-    return storage.storage_offset(tensor.ref) if type(tensor) is Placeholder else func(tensor)
+    return storage.storage_offset(tensor.ref) if isinstance(tensor, Placeholder) else func(tensor)
 
 
 def _backward(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> None:
@@ -206,7 +210,7 @@ def _backward(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _ignore(trace: Trace, func: Any, tensor: Tensor) -> None:
-    if type(tensor) is not Placeholder:
+    if not isinstance(tensor, Placeholder):
         func(tensor)
 
 

@@ -47,7 +47,7 @@ def autograd_grad(
             raise RuntimeError(f"Mismatch in shape: grad_output[{i}] and output[{i}] differ")
         vectors[i] = torch.ones_like(y) if vector is None else vector.to(y.dtype)
     cts = [trace.value_of(vector) for vector in vectors]
-    if all(type(y) is not Placeholder for y in outputs):
+    if all(not isinstance(y, Placeholder) for y in outputs):
         first = _outside_graph(trace, outputs, inputs, cts, create_graph)
         used = [True] * len(inputs)
     else:
@@ -107,7 +107,7 @@ def _upstream(trace: Trace, values: Sequence[int], since: int) -> set[int]:
 
 def _reject_outside_paths(trace: Trace, outputs: Sequence[int], inputs: Sequence[Tensor]) -> None:
     """The tape cannot see a path from an input that was recorded before the transform began."""
-    real = [x for x in inputs if type(x) is not Placeholder and x.requires_grad]
+    real = [x for x in inputs if not isinstance(x, Placeholder) and x.requires_grad]
     derived = {v: x.grad_fn for v, x in trace.tensors.items() if real and x.grad_fn is not None}
     if not derived:
         return

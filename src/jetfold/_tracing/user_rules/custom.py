@@ -23,6 +23,7 @@ from jetfold._tracing.batches import from_physical, physical
 from jetfold._tracing.placeholder import Placeholder, placeholder
 from jetfold._tracing.sparse.tensor import is_sparse, split
 from jetfold._tracing.sparse.trees import Packed
+from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.tape import Step
 from jetfold._tracing.trace import Trace
 from jetfold._tracing.user_rules.rules import Captures, Rule, handle
@@ -134,7 +135,7 @@ class FunctionCall(Step):
         rule = self._backward_rule
         if _torch.is_once_differentiable(rule):
             fixed = saved if transposing else (*saved, *cts)
-            if any(type(x) is Placeholder and x.ref.trace.varies(x) for x in fixed):
+            if any(isinstance(x, Placeholder) and x.ref.trace.varies(x) for x in fixed):
                 what = f"a second derivative of {self.cls.__name__}, which is once_differentiable"
                 raise unsupported(what, "Write its backward with tensor operations.", self.line)
             rule = rule.__wrapped__
@@ -296,7 +297,7 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
         meta = trace.ref(output).meta
         new = trace.result(first + index, tape.dense(meta.type, meta.strides))
         new.__dict__["context"] = context
-        return new
+        return with_subclass(new, subclass_of(output))
 
     finished = iter([finish(index, output) for index, output in enumerate(outputs)])
     items = [next(finished) if isinstance(item, Tensor) else item for item in items]
@@ -312,13 +313,13 @@ def _forward(trace: Trace, cls: Any, context: Context, args: Any, kwargs: Any) -
         trace.ref(x) for x, need in zip(args, context.needs_input_grad, strict=True) if need
     }
     outer = trace.reverse, trace.requiring
-    trace.reverse, trace.requiring = 0, requiring
+    trace.reverse, trace.requiring = trace.new_bit(), requiring
 
     def forward(args: Any) -> Any:
         return cls.forward(*(args if separate else (context, *args)), **kwargs)
 
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _torch.set_tangents(True):
             if separate and levels and _torch.defines(cls, "vmap") and not trace.once:
                 result = _by_vmap_rule(trace, cls, args, levels)
             else:

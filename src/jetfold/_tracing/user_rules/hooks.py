@@ -63,7 +63,7 @@ class Hook(Retroactive):
 
 
 def register_hook(trace: Trace, func: Any, tensor: Tensor, hook: Any) -> Any:
-    if type(tensor) is not Placeholder:
+    if not isinstance(tensor, Placeholder):
         return func(tensor, hook)
     if not tensor.requires_grad:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")

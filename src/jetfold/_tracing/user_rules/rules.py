@@ -88,7 +88,7 @@ class Captures:
 
     @staticmethod
     def _matters(trace: Trace, tensor: Tensor, listed: bool) -> bool:
-        if type(tensor) is Placeholder:
+        if isinstance(tensor, Placeholder):
             return tensor.ref.trace is trace and not trace.flags[tensor.ref.value] & trace.closed
         # A list of real tensors is most often a log, and each new entry would change the tape.
         return not listed and tensor.layout is torch.strided and tensor.requires_grad
@@ -113,7 +113,7 @@ class _StandIns:
         if name in ("__get__", "__set__") and func.__self__ is vars(Tensor.__base__)["grad"]:
             return func(*args)
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        kept = args[:1] if writes and type(args[0]) is not Placeholder else ()
+        kept = args[:1] if writes and not isinstance(args[0], Placeholder) else ()
         keywords = {key: self(value) for key, value in (kwargs or {}).items()}
         return func(*kept, *self(args[len(kept) :]), **keywords)
 
