@@ -6,6 +6,7 @@ import torch
 
 import jetfold
 from jetfold._backends.inductor import disk_cache
+from jetfold._graph import size
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +20,16 @@ def own_shelf(monkeypatch, tmp_path_factory):
     folder = tmp_path_factory.getbasetemp() / uuid.uuid4().hex
     monkeypatch.setattr(disk_cache, "_path", lambda key: folder / key)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_rule_leans_on_a_mapped_length(monkeypatch):
+    """A guard keeps results right, but costs tiles and plans, so our own rules must add none."""
+
+    def fail(guard):
+        pytest.fail(f"this needs the guard {guard}; a mere choice asks `typical` or `asymptotic`")
+
+    monkeypatch.setattr(size, "_record", fail)
 
 
 @pytest.fixture

@@ -8,9 +8,10 @@ import pytest
 import torch
 from products.layouts import scrambled
 
+from jetfold._graph import run_time_length
 from jetfold._kernels.routes import Operand, plan
 
-BATCH = 1_000_000_007
+BATCH = run_time_length(8)
 
 
 def describe(tensor, labels):
@@ -121,6 +122,6 @@ def test_of_two_operands_that_disagree_the_smaller_is_copied():
 def test_rows_of_a_run_time_batch_stay_rows():
     weight = Operand((3, 2), (4096, 16), (16, 1))
     tangents = Operand((0, 1, 2), (BATCH, 3, 16), (16, 16 * BATCH, 1))
-    route = plan(weight, tangents, (3, 0, 1), lambda n: n if n % BATCH else n // BATCH * 8)
+    route = plan(weight, tangents, (3, 0, 1))
     assert route.folds and route.swap
     assert route.unfolded == (3, BATCH, 4096)

@@ -13,7 +13,7 @@ from jetfold._backends.inductor import private
 from jetfold._backends.python import Code
 from jetfold._caches.programs import new_trace, run_only
 from jetfold._errors import UnsupportedError, unsupported
-from jetfold._graph import Graph, ancestors, is_tagged, measure
+from jetfold._graph import Graph, ancestors, at_length, typical
 from jetfold._planner.search import Plan, plan
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.executable import Call, Loop, strides_of
@@ -177,12 +177,12 @@ def _listing(program: Program, job: Job, call: Call) -> tuple[list[str], list[Co
     for node in (node for node in codes[0].order if node.op is LOOP):
         loop: Loop = node.params["body"].run
         code = Code(loop.body.graph, [codes[0].strides[arg] for arg in node.args], loop.body.extent)
-        lengths = [len(points) for points in tiles(measure(loop.body.extent), loop.longest)]
+        lengths = [len(points) for points in tiles(typical(loop.body.extent), loop.longest)]
         lines += [
             f"# Each of a loop's {len(lengths)} tiles, with n up to {lengths[0]}:",
             code.source,
         ]
-        weigh = lambda size: size / code.unit * lengths[0] if is_tagged(size) else size  # noqa: B023
+        weigh = lambda size: at_length(size, lengths[0])  # noqa: B023
         tile_peak = max(tile_peak, order.peak(code.order, code.outputs, weigh))
         codes.append(code)
     return lines, codes, order.peak(codes[0].order, codes[0].outputs) + tile_peak
@@ -194,4 +194,4 @@ def _saved_bytes(program: Program, job: Job, call: Call) -> int:
         return 0
     bridge = program.bridge(wanted)
     kept = bridge.kept(bridge.policy(call)) if bridge.pullbacks else []
-    return sum(measure(order.nbytes(node.type)) for nodes in kept for node in nodes)
+    return sum(typical(order.nbytes(node.type)) for nodes in kept for node in nodes)

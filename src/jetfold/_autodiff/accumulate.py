@@ -10,7 +10,7 @@ _FEWEST = 4
 
 def _factors(term: Node) -> tuple[Node, Node] | None:
     """Matrices a and b with term = aᵀ b, if that is how the term is made."""
-    if term.ndim != 2 or any(arg.tagged for arg in term.args):
+    if term.ndim != 2 or any(arg.batched for arg in term.args):
         return None
     rows, columns = term.shape
     if term.op is p.MUL:

@@ -13,17 +13,17 @@ from jetfold._autodiff.forward import push
 from jetfold._autodiff.reverse import pull
 from jetfold._graph import (
     PART,
-    TAG,
     Node,
     Nodes,
     Primitive,
     Type,
     ancestors,
     between,
-    is_tagged,
+    is_batched,
     leaf,
-    measure,
+    loop_length,
     rebuild,
+    without_loops,
 )
 from jetfold._primitives import (
     BASIS,
@@ -83,37 +83,35 @@ def literal(node: Node, args: Nodes) -> list[Node]:
 
 
 def _mapped(outputs: Nodes, elements: Nodes, size: int, tiled: bool) -> list[Node]:
-    if is_tagged(size):  # a length given at run time is the program's only tag
-        outputs = _untagged(outputs, ancestors(outputs, set(elements)), elements)
+    if is_batched(size):  # a length given at run time is the program's only symbol
+        outputs = _out_of_loops(outputs, ancestors(outputs, set(elements)), elements)
     if not tiled or size < 2:
         return batch(outputs, {x: x.args[0] for x in elements}, size)
-    outputs = _untagged(outputs, between(elements, outputs), elements)
-    stacks = {x: TO_TILES(x.args[0], axis=0, size=size * TAG) for x in elements}
-    return [FROM_TILES(y, axis=0, size=size) for y in batch(outputs, stacks, size * TAG)]
+    outputs = _out_of_loops(outputs, between(elements, outputs), elements)
+    length = loop_length(size)
+    stacks = {x: TO_TILES(x.args[0], axis=0, size=length) for x in elements}
+    return [FROM_TILES(y, axis=0, size=size) for y in batch(outputs, stacks, length)]
 
 
-def _untagged(outputs: Nodes, path: Nodes, elements: Nodes) -> Nodes:
+def _out_of_loops(outputs: Nodes, path: Nodes, elements: Nodes) -> Nodes:
     """One loop cannot hold another, and a `vjp`'s pullback can bring one under a later `vmap`."""
     nodes, pending = set(path).difference(elements), [x for x in path if x not in elements]
     while pending:
-        found = {arg for arg in pending.pop().args if arg.tagged and arg not in nodes}
+        found = {arg for arg in pending.pop().args if arg.batched and arg not in nodes}
         nodes |= found
         pending += found
-    if not any(node.tagged for node in nodes):
+    if not any(node.batched for node in nodes):
         return outputs
-
-    def plain(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(plain, value))
-        return measure(value) if type(value) is int else value
 
     done: dict[Node, Any] = {}
     for node in sorted(nodes, key=lambda node: node.serial):
         args = [done.get(arg, arg) for arg in node.args]
         if node.op in (TO_TILES, FROM_TILES):
             done[node] = args[0]
-        elif node.tagged and node.op is not PART:
-            done[node] = node.op(*args, **{name: plain(v) for name, v in node.params.items()})
+        elif node.batched and node.op is not PART:
+            done[node] = node.op(
+                *args, **{name: without_loops(v) for name, v in node.params.items()}
+            )
         else:
             done[node] = rebuild(node, args)
     return [done.get(node, node) for node in outputs]
@@ -123,7 +121,7 @@ def jacobian(outputs: Nodes, variables: Nodes, forward: bool, tiled: bool = Fals
     """The Jacobian's blocks, by one pass for each variable (forward) or each output (reverse)."""
     if tiled:  # one loop cannot hold another
         nodes = ancestors(outputs, since=min(x.serial for x in variables))
-        tiled = not any(is_tagged(node.size) for node in nodes)
+        tiled = not any(is_batched(node.size) for node in nodes)
     if not forward:
         rows = [_sweep(y, lambda ct, y=y: pull([y], [ct], variables), tiled) for y in outputs]
         return [
@@ -150,9 +148,7 @@ def _sweep(node: Node, linear_map: Any, tiled: bool) -> list[Any]:
     if not tiled or size == 0:
         basis = BASIS(size=size, dtype=node.dtype, device=node.device)
         return batch(results, {seed: reshape(basis, (size, *node.shape))}, size)
-    entries = iota(size, node.device)
-    rows = convert(
-        eq(unsqueeze(TO_TILES(entries, axis=0, size=size * TAG), 1), entries), node.dtype
-    )
-    stacks = batch(results, {seed: reshape(rows, (size * TAG, *node.shape))}, size * TAG)
+    entries, length = iota(size, node.device), loop_length(size)
+    rows = convert(eq(unsqueeze(TO_TILES(entries, axis=0, size=length), 1), entries), node.dtype)
+    stacks = batch(results, {seed: reshape(rows, (length, *node.shape))}, length)
     return [None if y is None else FROM_TILES(y, axis=0, size=size) for y in stacks]

@@ -11,7 +11,17 @@ from typing import Any, NamedTuple
 import torch
 
 from jetfold import _primitives as p
-from jetfold._graph import LEAF, PART, Graph, Node, Shape, is_tagged, measure, owner
+from jetfold._graph import (
+    LEAF,
+    PART,
+    Graph,
+    Node,
+    Shape,
+    Size,
+    asymptotic,
+    owner,
+    typical,
+)
 from jetfold._kernels import dense
 from jetfold._kernels.routes import Fold, Operand, plan
 from jetfold._rewrites.peephole import AFFINE, Target, fuse_pairs
@@ -19,8 +29,8 @@ from jetfold._schedule import layout, order
 from jetfold._schedule.layout import Strides
 from jetfold._schedule.remat import within_budget
 
-LITERALS = (type(None), bool, int, float, str, torch.dtype)
-"""The types that code spells by their `repr`."""
+LITERALS = (type(None), bool, int, float, str, torch.dtype, Size)
+"""The types whose `repr` says all that there is to them."""
 _SMALL = 4096
 """Constants up to this size are computed once, and layouts up to it do not matter."""
 _TAKES_NUMBER = {p.ADD, p.SUB, p.MUL, p.DIV, p.POW, p.EQ, p.NE, p.LT, p.LE, p.GT, p.GE}
@@ -36,7 +46,7 @@ class Copy(NamedTuple):
 
 
 class Code:
-    """`function(n, *inputs)` gives the outputs. `n` stands for the tagged size `unit`.
+    """`function(n, *inputs)` gives the outputs. `n` is the value of the symbol `unit`.
 
     Only eager code writes in place and keeps constants. `mm`, if given, runs the larger products.
     Each of the first `owned` outputs is contiguous, and shares memory with nothing else.
@@ -54,6 +64,7 @@ class Code:
         mm: Callable[..., torch.Tensor] | None = None,
     ) -> None:
         self.unit, self.eager = unit, target == "eager"
+        self._symbols = dict.fromkeys(unit.symbols if isinstance(unit, Size) else (), "n")
         self.outputs = fuse_pairs(graph.outputs, target)
         self.order = order.schedule(self.outputs)
         if budget is not None:
@@ -64,7 +75,7 @@ class Code:
         self._objects: dict[int, str] = {}
         self._names = {node: f"x{i}" for i, node in enumerate(graph.inputs)}
         self.strides = {
-            node: layout.packed(node.shape, given) if given is None or node.tagged else given
+            node: layout.packed(node.shape, given) if given is None or node.batched else given
             for node, given in zip(graph.inputs, strides, strict=True)
         }
         self._constants: set[Node] = set()
@@ -100,8 +111,13 @@ class Code:
         for position, node in enumerate(self.order):
             if node.op is LEAF:
                 continue
-            small = node.size <= _SMALL and not node.tagged and node.op.fusible and not node.parts
-            if self.eager and small and self._constants.issuperset(node.args):
+            small = asymptotic(node.size) <= _SMALL and node.op.fusible and not node.parts
+            if (
+                self.eager
+                and small
+                and node.op is not p.SIZE
+                and self._constants.issuperset(node.args)
+            ):
                 self._constants.add(node)
             constant = node in self._constants
             name = self._names[node] = f"{'c' if constant else 'v'}{position}"
@@ -189,7 +205,7 @@ class Code:
         if full:
             self.strides[node] = layout.packed(node.shape, self.strides[full[0]])
         natural = all(layout.descends(arg.shape, self.strides[arg]) for arg in node.args)
-        if not natural and node.size > _SMALL and (full[:1] != [node.args[0]]):
+        if not natural and asymptotic(node.size) > _SMALL and (full[:1] != [node.args[0]]):
             # PyTorch would copy the order of the first operand, however small that is.
             if not self.eager:
                 self.strides[node] = layout.packed(node.shape)
@@ -209,8 +225,8 @@ class Code:
         )
         # Only a mapped operand that meets a shared one hands its layout on. Any other product, such
         # as a weight's gradient, comes out in the order that was asked for.
-        as_asked = node.args[0].tagged == node.args[1].tagged
-        route = plan(left, right, labels[2], measure, follow_result=as_asked)
+        as_asked = node.args[0].batched == node.args[1].batched
+        route = plan(left, right, labels[2], follow_result=as_asked)
         first, second = (1, 0) if route.swap else (0, 1)
         operands = [
             self._folded(node, node.args[i], args[i], fold)
@@ -219,7 +235,7 @@ class Code:
         fused_bias = node.op is AFFINE and route.kernel == "mm" and not route.swap
         if route.kernel == "bmm":
             text = f"{'bmm' if self.eager else 'torch.bmm'}({', '.join(operands)})"
-        elif self._namespace["mm"] and measure(p.contraction_flops(node)) > 2 * _SMALL:
+        elif self._namespace["mm"] and typical(p.contraction_flops(node)) > 2 * _SMALL:
             text = f"mm({', '.join(operands + args[2:] * fused_bias)})"
         elif fused_bias:
             text = f"torch.addmm({', '.join(args[2:] + operands)})"
@@ -262,10 +278,8 @@ class Code:
         return f"{name}.contiguous()"
 
     def _literal(self, value: Any) -> str:
-        if type(value) is int and is_tagged(value):
-            if self.unit is None or value % self.unit:
-                return str(measure(value))
-            return "n" if value == self.unit else f"{value // self.unit} * n"
+        if isinstance(value, Size):
+            return value.spelt(self._symbols)
         if type(value) is tuple:
             return f"({', '.join(map(self._literal, value))}{',' * (len(value) == 1)})"
         if isinstance(value, torch.device):

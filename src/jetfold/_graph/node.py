@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from jetfold._graph.size import TAG, measure
+from jetfold._graph.size import Size, is_batched
 
 if TYPE_CHECKING:
     from jetfold._graph.primitive import Primitive
 
 Shape = tuple[int, ...]
+"""After batching, a size may be a `Size`."""
 Number = bool | int | float | complex
 
 
@@ -121,11 +122,13 @@ class Node:
         return self.dtype.is_floating_point or self.dtype.is_complex
 
     @property
-    def tagged(self) -> bool:
-        """Whether the node, or any of its parts, has a mapped axis that can be tiled."""
+    def batched(self) -> bool:
+        """Whether the node, or any of its parts, has the outermost mapped axis."""
         if self.parts:
-            return any(max(part.shape, default=0) >= TAG for part in self.parts)
-        return max(self.shape, default=0) >= TAG
+            return any(is_batched(size) for part in self.parts for size in part.shape)
+        return Size in map(type, self.shape) and any(map(is_batched, self.shape))
+
+    tagged = batched
 
     def unpack(self) -> list[Node]:
         return [self[i] for i in range(len(self.parts))]
@@ -137,7 +140,7 @@ class Node:
 
     def __repr__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
-        return f"<{self.op.name} {dtype}{list(map(measure, self.shape))}>"
+        return f"<{self.op.name} {dtype}{list(self.shape)}>"
 
     def __neg__(self) -> Node:
         return OPERATORS["neg"](self)

@@ -2,18 +2,19 @@
 
 A label is a *batch* label if both operands and the result have it, *contracted* if only the
 operands have it, and otherwise *free*. A kernel wants each kind folded into a single axis, which is
-a view only if the strides form a chain. The planner sees nothing but integers, so eager calls and
-compiled programs share it.
+a view only if the strides form a chain. The planner sees only sizes and strides, so eager calls
+and compiled programs share it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
 from typing import Literal, NamedTuple
 
+from jetfold._graph import asymptotic, typical
+
 Labels = tuple[int, ...]
-Measure = Callable[[int], int]
 
 # Costs are in elements that a kernel streams through memory.
 _COPY = 3  # read, fault in a page, write
@@ -71,23 +72,17 @@ class _Grouping(NamedTuple):
     swap: bool
 
 
-def _identity(size: int) -> int:
-    return size
-
-
 def plan(
     left: Operand,
     right: Operand,
     result: Labels,
-    measure: Measure = _identity,
     *,
     follow_result: bool = False,
 ) -> Route:
     """The cheapest route for the contraction of `left` and `right` into the labels `result`.
 
     One `mm` without a copy wins whenever it exists. No route repeats an operand in memory along an
-    axis that the operand lacks. Sizes and strides may be multiples of a large prime that stands for
-    a size known only at run time: `measure` maps such a size to a typical one for the costs.
+    axis that the operand lacks. Sizes and strides may be symbolic.
 
     Where it is free, the output's memory order follows the larger operand's, or with
     `follow_result` the order of `result`. A label of size 1 may occur in one place only.
@@ -101,7 +96,7 @@ def plan(
             return route
         candidates.append(route)
     # `min` keeps the earliest of equals, which has the preferred orientation.
-    return min(candidates, key=lambda route: _cost(left, right, route, measure))
+    return min(candidates, key=lambda route: _cost(left, right, route))
 
 
 def _groupings(
@@ -144,7 +139,7 @@ def _size(operand: Operand, label: int) -> int:
 
 def _by_stride(operand: Operand, labels: Labels) -> Labels:
     """The only order in which `labels` can fold as a view of `operand`."""
-    return tuple(sorted(labels, key=lambda label: -_stride(operand, label)))
+    return tuple(sorted(labels, key=lambda label: -asymptotic(_stride(operand, label))))
 
 
 def _orders(left: Operand, right: Operand, shared: Labels) -> list[Labels]:
@@ -177,16 +172,20 @@ def _prefers_swap(
 ) -> bool:
     """Whether the output should hold `right`'s free axes outside `left`'s.
 
-    The sizes are not measured, so the operand with a run-time batch always counts as the larger.
+    The operand with a symbolic batch always counts as the larger.
     """
     if not left_free or not right_free:
         return False
-    m, k, n = (prod(sizes[label] for label in group) for group in (left_free, inner, right_free))
+    m, k, n = (
+        asymptotic(prod(sizes[label] for label in group))
+        for group in (left_free, inner, right_free)
+    )
     if m == n or k >= max(m, n) or not inner:
         # As in a weight gradient, the output resembles neither operand.
         return result.index(right_free[0]) < result.index(left_free[0])
     larger, free = (left, left_free) if m > n else (right, right_free)
-    free_is_outer = _stride(larger, free[-1]) > min(_stride(larger, label) for label in inner)
+    innermost = min(asymptotic(_stride(larger, label)) for label in inner)
+    free_is_outer = asymptotic(_stride(larger, free[-1])) > innermost
     return free_is_outer == (n > m)
 
 
@@ -217,7 +216,7 @@ def _fold(operand: Operand, groups: tuple[Labels, ...], sizes: dict[int, int]) -
     units = [axis for axis, size in enumerate(operand.shape) if size == 1]
     is_view = all(_chained(operand, *pair) for group in groups for pair in pairwise(group))
     matrix = [
-        (size, _stride(operand, group[-1]))
+        (asymptotic(size), asymptotic(_stride(operand, group[-1])))
         for size, group in zip(shape[-2:], groups[-2:], strict=True)
         if group
     ]
@@ -235,16 +234,16 @@ def _blas_reads(axes: list[tuple[int, int]]) -> bool:
     )
 
 
-def _cost(left: Operand, right: Operand, route: Route, measure: Measure) -> int:
-    m, n = (measure(size) for size in route.product[-2:])
-    k = measure(route.first.shape[-1])
+def _cost(left: Operand, right: Operand, route: Route) -> int:
+    m, n = (typical(size) for size in route.product[-2:])
+    k = typical(route.first.shape[-1])
     cost = m * k + k * n + m * n
     if route.kernel == "bmm":
         cost += _BATCH_ITEM + m * k * n // _MULTIPLIES_PER_LOSS
-        cost *= measure(route.product[0])
+        cost *= typical(route.product[0])
     first, second = (right, left) if route.swap else (left, right)
     for operand, fold in (first, route.first), (second, route.second):
         if fold.copies:
-            streams = operand.strides[fold.permutation[-1]] <= 1
-            cost += (_COPY if streams else _GATHER) * prod(map(measure, fold.shape))
+            streams = operand.strides[fold.permutation[-1]] in (0, 1)
+            cost += (_COPY if streams else _GATHER) * prod(map(typical, fold.shape))
     return cost

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from jetfold._graph import Node, Number, Primitive, Type
+from jetfold._graph import Node, Number, Primitive, Size, Type
 
 CPU = torch.device("cpu")
 
@@ -24,6 +24,15 @@ IOTA = Primitive(
     lambda size, device: Type((size,), torch.int64, device),
     lambda size, device: torch.arange(size, device=device),
 )
+SIZE = Primitive(
+    "size",
+    lambda size, dtype, device: Type((), dtype, device),
+    lambda size, dtype, device: _scalar_kernel(size, 1, dtype, device),
+    simplify=lambda size, dtype, device: (
+        None if isinstance(size, Size) else scalar(size, dtype, device)
+    ),
+)
+"""A symbolic size as a value. A mapped axis counts in full, even where it runs in tiles."""
 BASIS = Primitive(
     "basis",
     lambda size, dtype, device: Type((size, size), dtype, device),
@@ -40,6 +49,8 @@ TABLE = Primitive(
 
 def scalar(value: Number, dtype: torch.dtype, device: torch.device) -> Node:
     """A constant with no axes."""
+    if isinstance(value, Size):
+        return SIZE(size=value, dtype=dtype, device=device)
     if dtype.is_complex:
         value = complex(value)
     elif dtype.is_floating_point:

@@ -8,7 +8,16 @@ right. So equal products meet, and batching only adds a label.
 import math
 from collections.abc import Hashable, Sequence
 
-from jetfold._graph import Node, Nodes, Primitive, Shape, Tangents, Type, axis_rules, is_tagged
+from jetfold._graph import (
+    Node,
+    Nodes,
+    Primitive,
+    Shape,
+    Tangents,
+    Type,
+    asymptotic,
+    axis_rules,
+)
 from jetfold._primitives.arithmetic import NEG
 from jetfold._primitives.constant import BASIS
 from jetfold._primitives.elementwise import conj
@@ -95,10 +104,7 @@ def contract(a: Node, left: Labels, b: Node, right: Labels, out: Labels) -> Node
     (a, left), (b, right) = _bare(a, left), _bare(b, right)
     for label, size in sizes.items():  # a summed axis along which both operands were broadcast
         if size != 1 and label not in (*left, *right, *out):
-            if is_tagged(size):
-                a, left = broadcast(a, (size, *a.shape)), [label, *left]
-            else:
-                a = a * size
+            a = a * size
     a, left = _sum_lone(a, left, [*right, *out])
     b, right = _sum_lone(b, right, [*left, *out])
 
@@ -108,10 +114,11 @@ def contract(a: Node, left: Labels, b: Node, right: Labels, out: Labels) -> Node
         if (selected := _through_seed(*operands, out)) is not None:
             return broadcast(selected, shape)
 
-    def first_free(labels: Labels, other: Labels) -> int:
-        return min((out.index(label) for label in labels if label not in other), default=-1)
+    def rank(x: Node, labels: Labels, other: Labels) -> tuple[int, ...]:
+        first_free = min((out.index(label) for label in labels if label not in other), default=-1)
+        return first_free, *map(asymptotic, x.shape)
 
-    if (first_free(right, left), b.shape) < (first_free(left, right), a.shape):
+    if rank(b, right, left) < rank(a, left, right):
         a, left, b, right = b, right, a, left
     order = [label for label in left if label in right and label in out]
     order += [label for label in left if label not in right]

@@ -100,10 +100,10 @@ MARKERS = frozenset(
 )
 
 
-def _retag(name: str, undo: str) -> Primitive:
+def _resizer(name: str, undo: str) -> Primitive:
     def transpose(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
         axis = node.params["axis"]
-        return [_RETAGS[undo](cotangent, axis=axis, size=node.args[0].shape[axis])]
+        return [_RESIZERS[undo](cotangent, axis=axis, size=node.args[0].shape[axis])]
 
     return Primitive(
         name,
@@ -121,6 +121,6 @@ def _retag(name: str, undo: str) -> Primitive:
     )
 
 
-TO_TILES, FROM_TILES = _retag("to_tiles", "from_tiles"), _retag("from_tiles", "to_tiles")
-"""An axis gains its tag where it enters a tiled loop, and loses it where it leaves."""
-_RETAGS = {"to_tiles": TO_TILES, "from_tiles": FROM_TILES}
+TO_TILES, FROM_TILES = _resizer("to_tiles", "from_tiles"), _resizer("from_tiles", "to_tiles")
+"""An axis's length becomes a symbol where it enters a loop, and an `int` where it leaves."""
+_RESIZERS = {"to_tiles": TO_TILES, "from_tiles": FROM_TILES}

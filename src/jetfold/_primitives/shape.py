@@ -19,9 +19,9 @@ from jetfold._graph import (
     Number,
     Primitive,
     Shape,
+    Size,
     Type,
     axis_rules,
-    is_tagged,
 )
 from jetfold._primitives.constant import SCALAR, scalar
 
@@ -260,7 +260,7 @@ def _simplify_sum(x: Node, dim: Shape) -> Node | None:
         origin = {axis: next(axes) for axis, size in enumerate(x.shape) if size != 1}
         return reshape(sum_(inner, [origin[axis] for axis in dim if axis in origin]), shape)
     count = math.prod(x.shape[axis] for axis in dim)
-    if (value := value_of(x)) is not None and count and not is_tagged(count):
+    if (value := value_of(x)) is not None and count and not isinstance(count, Size):
         return full(value * count, x.type.with_shape(shape))
     return None
 

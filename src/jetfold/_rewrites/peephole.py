@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Primitive, ancestors, axis_rules, measure, rewrite
+from jetfold._graph import Node, Nodes, Primitive, ancestors, axis_rules, rewrite, typical
 
 Target = Literal["eager", "aten", "compiler"]
 """What code is for: running as it is, tracing into plain ATen, or tracing and then fusing."""
@@ -101,14 +101,14 @@ def _is_readout(node: Node) -> bool:
     """Whether each sample's features meet one shared vector, so that they need not be stored."""
     operands = zip(node.args, node.params["labels"], strict=False)
     (vector, own), (features, labels) = sorted(operands, key=lambda pair: pair[0].ndim)
-    return features.tagged and not vector.tagged and own == labels[-1:] and vector.size >= _LONG
+    return features.batched and not vector.batched and own == labels[-1:] and vector.size >= _LONG
 
 
 def _is_thin(node: Node) -> bool:
     """Whether a loop can run in vectors along one long last axis, and the other sides are short."""
     left, right, out = node.params["labels"]
     sizes = p.label_sizes(node.args[0], node.args[1], left, right)
-    sides = {x: measure(n) for x, n in sizes.items() if not (x in left and x in right and x in out)}
+    sides = {x: typical(n) for x, n in sizes.items() if not (x in left and x in right and x in out)}
     longest = max(sides, key=sides.__getitem__)
     return (
         sides[longest] >= _LONG

@@ -7,7 +7,6 @@ computes its terms, where its gradient can follow in the same pass over each til
 from jetfold import _primitives as p
 from jetfold._graph import (
     PART,
-    TAG,
     Kept,
     Node,
     Nodes,
@@ -28,11 +27,11 @@ def sink_into_loops(outputs: Nodes) -> list[Node]:
         """Whether a value needs a finished loop. Sinking its user would run that loop twice."""
         for x in ancestors([node], late):
             if x not in late:
-                late[x] = any(late[arg] or (arg.tagged and not x.tagged) for arg in x.args)
+                late[x] = any(late[arg] or (arg.batched and not x.batched) for arg in x.args)
         return late[node]
 
     def rule(node: Node, args: list[Node]) -> Results | None:
-        if node.tagged or not (node.op.pure and node.op.fusible) or node.op is PART:
+        if node.batched or not (node.op.pure and node.op.fusible) or node.op is PART:
             return None
         exits = [arg for arg in args if arg.op is p.FROM_TILES]
         if not exits or any(is_late(x.args[0] if x.op is p.FROM_TILES else x) for x in args):
@@ -43,7 +42,7 @@ def sink_into_loops(outputs: Nodes) -> list[Node]:
 
 
 def _sunk(node: Node, args: list[Node], exit: Node) -> Results | None:
-    size = exit.params["size"]
+    size, length = exit.params["size"], exit.args[0].shape[exit.params["axis"]]
     fate = node.op.axes(node)[args.index(exit)][exit.params["axis"]]
     if not isinstance(fate, Kept | Summed):
         return None
@@ -51,7 +50,7 @@ def _sunk(node: Node, args: list[Node], exit: Node) -> Results | None:
     for arg, own in zip(args, axes_with(node, fate), strict=True):
         if arg.op is p.FROM_TILES and arg.params["axis"] != own:
             return None
-        operands.append(arg if own is None else p.TO_TILES(arg, axis=own, size=size * TAG))
+        operands.append(arg if own is None else p.TO_TILES(arg, axis=own, size=length))
         whole += [arg.size] if own is None and arg.inexact else []
     # Each tile writes all of a summed result, and all of a shared argument's gradient. A product's
     # arithmetic outweighs that. A scatter's does not, so they must be no larger than one sample.
@@ -59,7 +58,7 @@ def _sunk(node: Node, args: list[Node], exit: Node) -> Results | None:
         return None
     if isinstance(fate, Summed):
         return node.op(*operands, **node.params)
-    result = p.on_slices(node, operands, p.resized(node.shape, fate.axis, size * TAG))
+    result = p.on_slices(node, operands, p.resized(node.shape, fate.axis, length))
     if result.parts:
         return [p.FROM_TILES(part, axis=fate.axis, size=size) for part in result.unpack()]
     return p.FROM_TILES(result, axis=fate.axis, size=size)

@@ -10,7 +10,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, ancestors, carry_over, is_tagged, owner
+from jetfold._graph import Node, Nodes, ancestors, carry_over, is_batched, owner, typical
 
 _WIDE = 256 * 256
 """Entries. A smaller weight is cheap to read again, and its training step is faster unstacked."""
@@ -26,14 +26,14 @@ class _Group(NamedTuple):
 
 
 def _is_rows(x: Node) -> bool:
-    return x.ndim > 1 and is_tagged(x.shape[0])
+    return x.ndim > 1 and is_batched(x.shape[0])
 
 
 def _meets_weight(node: Node) -> bool:
     """Whether it is (points, ..., k) times a shared matrix."""
     (rows, weight), (left, right, out) = node.args, node.params["labels"]
     plain = len(right) == 2 and left[-1] in right and out[:-1] == left[:-1] and out[-1] in right
-    return plain and not weight.tagged and _is_rows(rows)
+    return plain and not weight.batched and _is_rows(rows)
 
 
 def _sums_points(node: Node) -> bool:
@@ -50,7 +50,7 @@ def _depths(nodes: Nodes) -> dict[Node, tuple[int, int]]:
     depth: dict[Node, tuple[int, int]] = {}
     for node in nodes:
         wide, small = max((depth[x] for x in node.args), default=(0, 0))
-        if node.op is p.CONTRACT and _meets_weight(node) and node.args[1].size >= _WIDE:
+        if node.op is p.CONTRACT and _meets_weight(node) and typical(node.args[1].size) >= _WIDE:
             depth[node] = (wide + 1, 0)
         else:
             depth[node] = (wide, small + (node.op is p.CONTRACT))
@@ -80,7 +80,7 @@ def _gradients(nodes: Nodes, outputs: Nodes) -> list[_Group]:
     uses = Counter([*outputs, *(arg for node in nodes for arg in node.args)])
     terms: dict[Node, list[Node]] = {}
     for node in nodes:
-        if node.op is p.CONTRACT and _sums_points(node) and node.size >= _WIDE:
+        if node.op is p.CONTRACT and _sums_points(node) and typical(node.size) >= _WIDE:
             terms[node] = [node]
         elif node.op is p.ADD and all(x in terms and uses[x] == 1 for x in node.args):
             terms[node] = [term for x in node.args for term in terms.pop(x)]

@@ -113,8 +113,8 @@ class Bridge:
     def _residual_sizes(self) -> list[int]:
         nodes = {node for pullback in self.pullbacks for node in pullback.residuals}
         sizes = [order.nbytes(node.type) for node in nodes]
-        tagged = sum(size for size, node in zip(sizes, nodes, strict=True) if node.tagged)
-        return [tagged, sum(sizes) - tagged]
+        batched = sum(size for size, node in zip(sizes, nodes, strict=True) if node.batched)
+        return [batched, sum(sizes) - batched]
 
     def residual_bytes(self, call: Call) -> int:
         return int(sum(map(call.weigh, self._residual_sizes)))

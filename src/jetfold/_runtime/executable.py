@@ -1,17 +1,25 @@
 """A graph that can be run: whole where it is small, and otherwise in tiles."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._backends.python import Code
 from jetfold._config import config
-from jetfold._graph import NOMINAL, TAG, Graph, ancestors, consumers, is_tagged
+from jetfold._graph import (
+    Graph,
+    Size,
+    ancestors,
+    at_length,
+    consumers,
+    require_guards,
+    typical,
+)
 from jetfold._kernels import dense
 from jetfold._runtime.variants import Variant, Variants
 from jetfold._schedule import order, tile_sizes, tiling
@@ -35,14 +43,12 @@ class Call(NamedTuple):
     """What one call adds to its tensors."""
 
     size: int | None = None
-    """The length of the axis of size `NOMINAL`, if the inputs have one."""
+    """The length of the mapped inputs, if there are any."""
     chunk: int | None = None
 
     def weigh(self, size: int) -> float:
-        """A possibly tagged size, as it is in this call."""
-        if not is_tagged(size):
-            return size
-        return size // TAG if self.size is None else size // NOMINAL * self.size
+        """A size that may be symbolic, as it is in this call."""
+        return typical(size) if self.size is None else at_length(size, self.size)
 
 
 def strides_of(tensors: Sequence[Tensor | None]) -> list[Strides | None]:
@@ -72,10 +78,10 @@ class Loop:
         self.body, self.compiler, self.variants = body, compiler, variants
         self.footprint = tile_sizes.footprint(body.graph.outputs, body.extent)
         device = device_of(body.graph.outputs)
-        self.longest = min(tile_sizes.longest(self.footprint, device, budget), chunk or TAG)
+        self.longest = min(tile_sizes.longest(self.footprint, device, budget), chunk or sys.maxsize)
         users = consumers(ancestors(body.graph.outputs))
         self.streamed = [
-            not x.tagged and any(user.op.elementwise for user in users.get(x, ()))
+            not x.batched and any(user.op.elementwise for user in users.get(x, ()))
             for x in body.graph.inputs
         ]
 
@@ -99,7 +105,10 @@ class Loop:
 
         packing = len(tiles) >= _TILES_TO_PACK and compiled is None
         with dense.reusing(self._shared(operands) if packing else ()):
-            return tiling.run_loop(self.body, operands, tiles, kernel)
+            results = tiling.run_loop(self.body, operands, tiles, kernel)
+        for length in (usual, len(tiles[-1])):  # generating a tile's code may have added a guard
+            require_guards(extent, length)
+        return results
 
     def _compiled(self, operands: Sequence[Tensor], length: int) -> Function | None:
         if (compiler := self.compiler) is None:
@@ -149,11 +158,14 @@ class Executable:
         return budget_on(self.device)
 
     @functools.cached_property
+    def _length(self) -> Size | None:
+        """The symbol of the mapped inputs, which come before any residual."""
+        sizes = (size for x in (*self.graph.inputs, *self.nodes) for size in x.shape)
+        return next((size for size in sizes if isinstance(size, Size)), None)
+
+    @functools.cached_property
     def _longest_axis(self) -> tuple[int, tile_sizes.Footprint]:
-        entries = {
-            max(x.shape) for x in self.nodes if x.tagged and (x.op is p.TO_TILES or not x.args)
-        }
-        extent = max(entries)
+        extent = max(tiling.lengths(self.nodes), key=typical)
         return extent, tile_sizes.footprint(self.graph.outputs, extent)
 
     def is_tiled(self, call: Call) -> bool:
@@ -162,7 +174,7 @@ class Executable:
         extent, footprint = self._longest_axis
         longest = tile_sizes.longest(footprint, self.device, self.budget)
         return call.weigh(extent) > min(
-            longest * 3 // 2, call.chunk or TAG, max(self.budget // footprint.peak, 1)
+            longest * 3 // 2, call.chunk or sys.maxsize, max(self.budget // footprint.peak, 1)
         )
 
     def outer(self, call: Call) -> Graph:
@@ -197,6 +209,7 @@ class Executable:
             return self.variants.get(self, variant, generate)(call.size, *given)
 
     def _variant(self, call: Call, threads: int | None) -> Variant:
+        self._require_guards(call)
         if (call.size or 0) > self._largest_call:
             self._refuse_the_impossible(call)
         tiled = self.is_tiled(call)
@@ -205,18 +218,25 @@ class Executable:
 
     def _generate(self, tensors: Sequence[Any], call: Call, tiled: bool) -> Function:
         _keep_freed_memory()
-        graph, unit = self.outer(call), None if call.size is None else NOMINAL
+        graph, unit = self.outer(call), None if call.size is None else self._length
         if self.compiler is not None and not tiled:
             compiled = self.compiler(graph, tensors, unit, call.size, self.owned, False)
             if compiled is not None:
+                self._require_guards(call)
                 return lambda _, *args: compiled(*args)
         budget = self.budget if unit is None else None
         code = Code(graph, strides_of(tensors), unit, owned=self.owned, budget=budget)
+        self._require_guards(call)
         return code.function
+
+    def _require_guards(self, call: Call) -> None:
+        """Generating code rewrites the graph, and so may add guards to those of the plan."""
+        if call.size is not None and self._length is not None:
+            require_guards(self._length, call.size)
 
     def _refuse_the_impossible(self, call: Call) -> None:
         for node in self.graph.outputs:
             refuse_if_too_large(node, call.weigh(order.nbytes(node.type)))
         for node in self.nodes:
-            refuse_if_too_large(node, 0 if node.tagged else order.allocation(node))
+            refuse_if_too_large(node, 0 if node.batched else order.allocation(node))
         self._largest_call = call.size or 0

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Shape
+from jetfold._graph import Node, Shape, asymptotic, divides
 
 Strides = tuple[int, ...]
 
@@ -13,7 +13,9 @@ def packed(shape: Shape, like: Sequence[int] | None = None) -> Strides:
     axes = list(range(len(shape)))
     if like is not None:
         moving = [axis for axis in axes if shape[axis] > 1 and like[axis]]
-        for place, axis in zip(moving, sorted(moving, key=lambda a: -like[a]), strict=True):
+        for place, axis in zip(
+            moving, sorted(moving, key=lambda a: -asymptotic(like[a])), strict=True
+        ):
             axes[place] = axis
     strides, step = [1] * len(shape), 1
     for axis in reversed(axes):
@@ -31,7 +33,9 @@ def is_contiguous(shape: Shape, strides: Strides) -> bool:
 
 def descends(shape: Shape, strides: Strides) -> bool:
     """Whether the axes that move through memory do so in their logical order."""
-    steps = [step for size, step in zip(shape, strides, strict=True) if size > 1 and step]
+    steps = [
+        asymptotic(step) for size, step in zip(shape, strides, strict=True) if size > 1 and step
+    ]
     return steps == sorted(steps, reverse=True)
 
 
@@ -42,7 +46,7 @@ def reshaped(shape: Shape, strides: Strides, new: Shape) -> Strides | None:
     old = [(size, step) for size, step in zip(shape, strides, strict=True) if size != 1]
     result, room, step = [], 1, 1
     for size in reversed(new):
-        while room % size:
+        while not divides(size, room):
             outer, outer_step = old.pop()
             if room == 1:
                 step = outer_step

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Callable, Iterable
 
-from jetfold._graph import LEAF, PART, Node, Nodes, Type, ancestors, consumers, measure, owner
+from jetfold._graph import LEAF, PART, Node, Nodes, Type, ancestors, consumers, owner, typical
 
 
 def nbytes(type: Type) -> int:
-    """With the tag, if the type has one."""
+    """A `Size`, if the type has a symbolic one."""
     return math.prod(type.shape) * type.dtype.itemsize
 
 
 def allocation(node: Node) -> int:
-    """The bytes that a node adds, with the tag. A node with parts counts them as they are taken."""
+    """The bytes that a node adds. A node with parts counts them as they are taken."""
     if node.parts or node.op is LEAF or (node.op.view and node.op is not PART):
         return 0
     return nbytes(node.type)
@@ -43,8 +43,8 @@ def schedule(outputs: Nodes) -> list[Node]:
     done: dict[Node, None] = {}
 
     def pays(node: Node) -> bool:
-        freed = sum(measure(allocation(x)) for x in needs[node] if unread[x] == 1)
-        taken = sum(measure(nbytes(part)) for part in node.parts or (node.type,))
+        freed = sum(typical(allocation(x)) for x in needs[node] if unread[x] == 1)
+        taken = sum(typical(nbytes(part)) for part in node.parts or (node.type,))
         return node.op is PART or freed > taken
 
     def place_views(view: Node) -> None:
@@ -87,8 +87,8 @@ def last_uses(order: Nodes, outputs: Iterable[Node]) -> dict[Node, int]:
     return last
 
 
-def peak(order: Nodes, outputs: Iterable[Node], weigh: Callable[[int], float] = measure) -> int:
-    """The most bytes alive at once, inputs aside. `weigh` turns tagged bytes into real ones."""
+def peak(order: Nodes, outputs: Iterable[Node], weigh: Callable[[int], float] = typical) -> int:
+    """The most bytes alive at once, inputs aside. `weigh` gives symbolic sizes a value."""
     last = last_uses(order, outputs)
     freed = [0.0] * (len(order) + 1)
     alive = most = 0.0

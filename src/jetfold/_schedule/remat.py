@@ -8,7 +8,7 @@ import bisect
 import heapq
 import itertools
 
-from jetfold._graph import LEAF, PART, Node, Nodes, measure, owner
+from jetfold._graph import LEAF, PART, Node, Nodes, owner, typical
 from jetfold._schedule.order import allocation, peak
 from jetfold._targets.cost import node_cost
 
@@ -23,7 +23,7 @@ def within_budget(
     """An order whose peak meets the budget as nearly as it can, and its outputs."""
     needed = peak(order, outputs)
     limit = max(
-        budget, sum(measure(allocation(owner(node))) for node in set(outputs)), needed // 32, 1
+        budget, sum(typical(allocation(owner(node))) for node in set(outputs)), needed // 32, 1
     )
     if needed <= limit:
         return order, outputs
@@ -47,7 +47,7 @@ class _Facts:
     def __init__(self, order: Nodes, outputs: Nodes) -> None:
         self.order = order
         self.owner = {node: owner(node) for node in order}
-        self.size = {node: measure(allocation(node)) for node in order}
+        self.size = {node: typical(allocation(node)) for node in order}
         self.cost = {node: node_cost(node) for node in order}
         self.reads = {
             node: [*dict.fromkeys(map(self.owner.__getitem__, node.args))] for node in order

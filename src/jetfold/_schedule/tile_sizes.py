@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from jetfold._graph import Nodes, is_tagged, owner
+from jetfold._graph import Nodes, is_batched, owner, typical
 from jetfold._schedule import order
 from jetfold._targets import target_of
 
@@ -23,25 +23,25 @@ def footprint(outputs: Nodes, extent: int) -> Footprint:
     steps = order.schedule(outputs)
 
     def weigh(size: int) -> float:
-        return size / extent if is_tagged(size) else 0
+        return typical(size) / typical(extent) if is_batched(size) else 0
 
     # Results go to main memory whatever the tile, and per-sample gradients are mostly results.
     returned = {owner(node) for node in outputs}
     sizes = sorted(weigh(order.allocation(node)) for node in steps if node not in returned)
-    moved, total, typical = sum(sizes), 0.0, 0.0
-    for typical in sizes:  # the median by volume, so that one odd value does not shrink every tile
-        total += typical
+    moved, total, median = sum(sizes), 0.0, 0.0
+    for median in sizes:  # by volume, so that one odd value does not shrink every tile
+        total += median
         if total >= moved / 2:
             break
     shared = sum(
         order.nbytes(owner(x).type)
         for node in steps
-        if not node.op.view and any(arg.tagged for arg in node.args)
+        if not node.op.view and any(arg.batched for arg in node.args)
         for x in (node, *node.args)
-        if not owner(x).tagged and not x.tagged
+        if not owner(x).batched and not x.batched
     )
     peak = order.peak(steps, outputs, weigh)
-    return Footprint(max(peak, 1), max(typical, 1), max(moved, 1), shared)
+    return Footprint(max(peak, 1), max(median, 1), max(moved, 1), shared)
 
 
 def longest(footprint: Footprint, device: torch.device, budget: int) -> int:

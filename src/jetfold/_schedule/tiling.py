@@ -1,10 +1,10 @@
-"""Cutting a graph into loops over tiles of its tagged axes.
+"""Cutting a graph into loops over tiles of its mapped axes.
 
-A value leaves a loop by being joined, or by being summed over the tagged axis. Those that can leave
+A value leaves a loop by being joined, or by being summed over the mapped axis. Those that can leave
 together share a loop; so a loss and its gradient do, unless the gradient needs the loss's value.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,39 +13,56 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._graph import (
     LEAF,
-    TAG,
     Graph,
     Node,
     Nodes,
     Primitive,
+    Size,
     Type,
     ancestors,
     carry_over,
     consumers,
+    is_batched,
+    is_guarded,
     leaf,
+    typical,
 )
 
 
 class Body(NamedTuple):
-    """One tile's graph. `axes` and `exits` hold the tagged axis, or `None` if shared or summed."""
+    """One tile's graph. `axes` and `exits` hold the mapped axis, or `None` if shared or summed."""
 
     graph: Graph
-    extent: int
+    extent: Size
+    """The symbol that the loop cuts."""
     axes: tuple[int | None, ...]
     exits: tuple[int | None, ...]
 
 
-def _tagged_axis(node: Node) -> int:
-    return next(axis for axis, size in enumerate(node.shape) if size >= TAG)
+def _mapped_axis(node: Node) -> int:
+    return next(axis for axis, size in enumerate(node.shape) if is_batched(size))
 
 
 def _is_entry(node: Node) -> bool:
-    return node.op is p.TO_TILES or (node.op is LEAF and node.tagged)
+    return node.op is p.TO_TILES or (node.op is LEAF and node.batched)
+
+
+def _length(entry: Node) -> Size:
+    length = entry.shape[_mapped_axis(entry)]
+    assert isinstance(length, Size)
+    return length
+
+
+def lengths(nodes: Nodes) -> list[Size]:
+    """The symbols that loops could cut."""
+    return list(dict.fromkeys(_length(node) for node in nodes if _is_entry(node)))
 
 
 def can_tile(nodes: Nodes) -> bool:
-    tagged = [node for node in nodes if node.tagged or any(arg.tagged for arg in node.args)]
-    return any(map(_is_entry, tagged)) and all(node.op.pure for node in tagged)
+    """A guard holds for a whole axis, and so may fail for a tile of it."""
+    symbols = lengths(nodes)
+    inside = [node for node in nodes if node.batched or any(arg.batched for arg in node.args)]
+    return bool(symbols) and not any(map(is_guarded, symbols)) and all(x.op.pure for x in inside)
 
 
 def cut(outputs: Nodes, make_loop: Callable[[Body], Any]) -> list[Node]:
@@ -53,18 +70,18 @@ def cut(outputs: Nodes, make_loop: Callable[[Body], Any]) -> list[Node]:
     nodes = ancestors(outputs)
     users, returned = consumers(nodes), set(outputs)
     stage: dict[Node, int] = {}
-    extent: dict[Node, int] = {}  # of the nodes inside a loop, and of those that leave one
+    extent: dict[Node, Size] = {}  # of the nodes inside a loop, and of those that leave one
     exits: dict[Node, None] = {}
     for node in nodes:
-        inside = [arg for arg in node.args if arg.tagged and arg in extent]
+        inside = [arg for arg in node.args if arg.batched and arg in extent]
         stage[node] = max((stage[arg] for arg in node.args), default=0)
         if _is_entry(node):
-            extent[node] = node.shape[_tagged_axis(node)]
+            extent[node] = _length(node)
         elif inside:
             extent[node] = extent[inside[0]]
-            if not node.tagged:
+            if not node.batched:
                 stage[node] += 1
-            if not node.tagged or node in returned:
+            if not node.batched or node in returned:
                 exits[node] = None
         elif _extends_sum(node, exits, users, returned, stage, extent):
             extent[node] = extent[node.args[0]]
@@ -72,11 +89,13 @@ def cut(outputs: Nodes, make_loop: Callable[[Body], Any]) -> list[Node]:
                 exits.pop(arg, None)
             exits[node] = None
 
-    loops: dict[tuple[int, int], list[Node]] = {}
+    loops: dict[tuple[int, Size], list[Node]] = {}
     for node in exits:
-        loops.setdefault((stage[node] + node.tagged, extent[node]), []).append(node)
+        loops.setdefault((stage[node] + node.batched, extent[node]), []).append(node)
     done: dict[Node, Any] = {}
-    for (_, size), leaving in sorted(loops.items()):
+    for (_, size), leaving in sorted(
+        loops.items(), key=lambda loop: (loop[0][0], typical(loop[0][1]))
+    ):
         body, operands = _body(leaving, size, extent, exits)
         tiles = Tiles(make_loop(body), [node.type for node in leaving])
         loop = LOOP(*carry_over(operands, done), body=tiles)
@@ -85,24 +104,31 @@ def cut(outputs: Nodes, make_loop: Callable[[Body], Any]) -> list[Node]:
 
 
 def _extends_sum(
-    node: Node, exits: Any, users: Any, returned: Any, stage: Any, extent: Any
+    node: Node,
+    exits: Container[Node],
+    users: Mapping[Node, Nodes],
+    returned: Container[Node],
+    stage: Mapping[Node, int],
+    extent: Mapping[Node, Size],
 ) -> bool:
     """Partial sums are added within the tile, so that the loop keeps one total and not several."""
     return (
         node.op in (p.ADD, p.SUB, p.NEG, p.PERMUTE, p.RESHAPE)
-        and all(x in exits and x.op is not p.FROM_TILES and not x.tagged for x in node.args)
+        and all(x in exits and x.op is not p.FROM_TILES and not x.batched for x in node.args)
         and all(len(users[x]) == 1 and x not in returned for x in node.args)
         and len({(stage[x], extent[x], x.size) for x in node.args}) == 1
     )
 
 
-def _body(leaving: Nodes, size: int, extent: Any, exits: Any) -> tuple[Body, list[Node]]:
+def _body(
+    leaving: Nodes, size: Size, extent: Container[Node], exits: Container[Node]
+) -> tuple[Body, list[Node]]:
     results = [node.args[0] if node.op is p.FROM_TILES else node for node in leaving]
     own, seen, stack = set(results), set(results), list(results)
     outside = []
     while stack:
         node = stack.pop()
-        inner = node.tagged or node in own or (node in extent and node not in exits)
+        inner = node.batched or node in own or (node in extent and node not in exits)
         if _is_entry(node) or not (inner or node.op is p.SCALAR):
             outside.append(node)
             continue
@@ -112,8 +138,8 @@ def _body(leaving: Nodes, size: int, extent: Any, exits: Any) -> tuple[Body, lis
     outside = sorted(set(outside), key=lambda node: node.serial)
     local: dict[Node, Any] = {node: leaf(node.type) for node in outside}
     graph = Graph(list(local.values()), carry_over(results, local))
-    axes = tuple(_tagged_axis(node) if node.tagged else None for node in outside)
-    leaves = tuple(_tagged_axis(node) if node.tagged else None for node in results)
+    axes = tuple(_mapped_axis(node) if node.batched else None for node in outside)
+    leaves = tuple(_mapped_axis(node) if node.batched else None for node in results)
     return Body(graph, size, axes, leaves), [
         x.args[0] if x.op is p.TO_TILES else x for x in outside
     ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from jetfold._graph import Node, measure
+from jetfold._graph import Node, typical
 from jetfold._targets import target_of
 
 
@@ -11,7 +11,7 @@ def node_cost(node: Node) -> float:
     return target_of(node.device).cost(node)
 
 
-def flops(nodes: Iterable[Node], weigh: Callable[[int], float] = measure) -> int:
+def flops(nodes: Iterable[Node], weigh: Callable[[int], float] = typical) -> int:
     """Two for each multiply-add of a heavy kernel, and one for each entry of a light one."""
     total = 0.0
     for node in nodes:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jetfold._graph import LEAF, Node, measure
+from jetfold._graph import LEAF, Node, typical
 
 
 class Costs(NamedTuple):
@@ -79,10 +79,10 @@ class Target:
         per_entry, per_call, per_row = self.costs
         if node.op.view:
             return per_call / 2
-        size, operands = measure(node.size), [measure(arg.size) for arg in node.args]
+        size, operands = typical(node.size), [typical(arg.size) for arg in node.args]
         entries: float = size + sum(operands)
         if node.op.elementwise and any(x.size not in (0, 1, node.size) for x in node.args) and size:
             row = next(length for length in reversed(node.shape) if length != 1)
-            entries += per_row * (size // measure(row))
-        arithmetic = measure(node.op.flops(node)) if node.op.flops else 0
+            entries += per_row * (size // typical(row))
+        arithmetic = typical(node.op.flops(node)) if node.op.flops else 0
         return per_call + per_entry * entries + arithmetic

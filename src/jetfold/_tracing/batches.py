@@ -6,7 +6,6 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._autodiff.staged import MAPPED
-from jetfold._graph import NOMINAL
 from jetfold._tracing import tape
 from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.placeholder import Placeholder, placeholder
@@ -33,7 +32,8 @@ def stack(trace: Trace, level: Level, values: Sequence[int]) -> list[int]:
     if not values:
         return []
     outermost = level is trace.maps[0] and not level.at_run_time
-    params = (("size", NOMINAL if level.at_run_time else level.size), ("tiled", outermost))
+    size = None if level.at_run_time else level.size
+    params = (("size", size), ("tiled", outermost))
     step = tape.Staged(MAPPED, len(values), len(level.sources), len(values), params)
     first = trace.record(step, (*values, *level.sources), 0)
     trace.flags[first:] = [trace.flags[value] & ~level.bit for value in values]

@@ -11,7 +11,17 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._autodiff.staged import ELEMENT, MAPPED
-from jetfold._graph import NOMINAL, Graph, Node, Primitive, Shape, Type, leaf, source, substitute
+from jetfold._graph import (
+    Graph,
+    Node,
+    Primitive,
+    Shape,
+    Type,
+    leaf,
+    run_time_length,
+    source,
+    substitute,
+)
 
 AUTOGRAD = 1
 """A value's flag for PyTorch's own autograd, which is a reverse level around all of ours."""
@@ -158,7 +168,10 @@ class Staged(Step):
     params: tuple[tuple[str, Any], ...] = ()
 
     def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
-        return self.op(*operands, count=self.outputs, **dict(self.params)).unpack()
+        params = dict(self.params)
+        if self.op is MAPPED and params["size"] is None:  # its samples have the run-time length
+            params["size"] = operands[self.outputs].args[0].shape[0]
+        return self.op(*operands, count=self.outputs, **params).unpack()
 
     def sources(self, operands: tuple[int, ...]) -> tuple[int, ...]:
         return operands[self.outputs : self.outputs + self.variables]
@@ -192,11 +205,18 @@ class Job(NamedTuple):
     chunk: int | None = None
 
 
-def build(tape: Tape, numbers: Sequence[float | None], lines: Sequence[str] | None = None) -> Graph:
+def build(
+    tape: Tape,
+    numbers: Sequence[float | None],
+    lines: Sequence[str] | None = None,
+    size: int | None = None,
+) -> Graph:
     """The graph of a tape, with its transforms still staged.
 
-    The inputs are the tensors, then the known values, then each number that is `None`.
+    The inputs are the tensors, then the known values, then each number that is `None`. If some
+    are mapped, `size` is an example of their length.
     """
+    length = run_time_length(size or 0)
     marked = {
         value
         for step, operands in tape.entries
@@ -213,7 +233,7 @@ def build(tape: Tape, numbers: Sequence[float | None], lines: Sequence[str] | No
         results: Sequence[Any]
         if isinstance(step, Input):
             type = step.meta.type
-            tensors.append(leaf(type.with_shape((NOMINAL, *type.shape)) if step.mapped else type))
+            tensors.append(leaf(type.with_shape((length, *type.shape)) if step.mapped else type))
             results = [ELEMENT(tensors[-1], name=name) if step.mapped else tensors[-1]]
         elif isinstance(step, Number):
             if (number := next(remaining)) is None:

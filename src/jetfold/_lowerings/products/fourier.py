@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._errors import user_line
-from jetfold._graph import ALL, Node, Primitive, Shape, Tangents, Type, axis_rules
+from jetfold._graph import ALL, Node, Primitive, Shape, Tangents, Type, axis_rules, typical
 from jetfold._lowerings.movement.factories import FACTORY
 from jetfold._lowerings.pointwise.conversions import resolved
 from jetfold._lowerings.registry import aten, decomposition, emit, lowering, require
@@ -19,7 +19,7 @@ _UNSCALED, _BY_ROOT, _BY_SIZE = range(3)
 
 
 def _flops(node: Node) -> int:
-    signal = max(node, node.args[0], key=lambda x: x.size)
+    signal = max(node, node.args[0], key=lambda x: typical(x.size))
     return 5 * signal.size * math.prod(signal.shape[a] for a in node.params["dim"]).bit_length()
 
 

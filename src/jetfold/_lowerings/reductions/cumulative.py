@@ -154,7 +154,7 @@ PROD = Primitive(
 
 
 def prod(x: Node, axes: int | Shape | None = None, keep: bool = False) -> Node:
-    """For lowerings, which never see a tagged size."""
+    """For lowerings, which never see a symbolic size."""
     dim = p.axes_of(x, axes)
     shape, count = p.without(x.shape, dim), math.prod(x.shape[axis] for axis in dim)
     rows = p.reshape(p.permute(x, p.without(tuple(range(x.ndim)), dim) + dim), (*shape, count))

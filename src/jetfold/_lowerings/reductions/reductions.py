@@ -26,7 +26,7 @@ def _nansum(x: Node, dim: Shape | None, keepdim: bool, *, dtype: Any) -> Node:
 
 
 def mean(x: Node, axes: int | Shape | None = None, keep: bool = False) -> Node:
-    """For lowerings, which never see a tagged size."""
+    """For lowerings, which never see a symbolic size."""
     count = math.prod(x.shape[axis] for axis in p.axes_of(x, axes))
     return p.like(p.sum_(widened(x), axes, keep) / count, x)
 

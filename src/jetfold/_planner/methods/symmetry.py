@@ -3,7 +3,7 @@
 import math
 
 from jetfold import _primitives as p
-from jetfold._graph import Node
+from jetfold._graph import Node, asymptotic
 from jetfold._planner.uses.combinations import rows_of
 
 _DEEP = 96
@@ -17,7 +17,7 @@ def by_one_triangle(x: Node) -> Node:
     (a, b), (left, right, out) = x.args, x.params["labels"]
     pair, size = out[:2], x.shape[0]
     terms = math.prod(n for n, label in zip(a.shape, left, strict=True) if label not in out)
-    if terms < _DEEP or any(label in right for label in pair):
+    if asymptotic(terms) < _DEEP or any(label in right for label in pair):
         return x
     rest = [label for label in left if label not in pair]
     a = p.arrange(a, left, [*pair, *rest])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jetfold._autodiff.staged import MAPPED
-from jetfold._graph import PART, Node, Nodes, between, measure
+from jetfold._graph import PART, Node, Nodes, asymptotic, between, typical
 from jetfold._planner.uses.constants import Constants
 from jetfold._planner.uses.terms import LIMIT, LINEAR, Terms, Tracker
 
@@ -46,7 +46,7 @@ def uses(
             args = (args[0].args[node.params["index"]],)
         if node.op is MAPPED or not any(arg in linear for arg in args):
             continue
-        small = all(measure(x.size) <= 64 * LIMIT for x in args if x in blocks)
+        small = all(typical(x.size) <= 64 * LIMIT for x in args if x in blocks)
         if node.op in LINEAR and node.size and small:
             terms = tracker(node, [linear.terms(arg) for arg in args])
             if terms is not None:
@@ -54,7 +54,7 @@ def uses(
                 continue
         for position, arg in enumerate(args):
             if arg in linear:
-                rows = outer(node, position) if arg.size <= LIMIT // 16 else None
+                rows = outer(node, position) if asymptotic(arg.size) <= LIMIT // 16 else None
                 terms = None if rows is None else linear.terms(arg)
                 if rows is not None and terms is not None and terms.shape == arg.shape:
                     found += _combinations(terms, rows)
@@ -63,7 +63,7 @@ def uses(
     used.update(dict.fromkeys(node for node in outputs if node in linear))
     if sum(block in used for block in blocks) == total:
         return None
-    if sum(node.size for node in used if node in blocks) > LIMIT // 16:
+    if sum(asymptotic(node.size) for node in used if node in blocks) > LIMIT // 16:
         return None
     found += [terms for node in used if (terms := linear.terms(node)) is not None]
     entries = sum(terms.weight.size // terms.weight.shape[-1] for terms in found)

@@ -38,6 +38,8 @@ class Constants:
         return result if np.isfinite(result).all() else None
 
     def _is_known(self, x: Node) -> bool:
+        if x.batched or x.op is p.SIZE:
+            return False
         if x.size > _LARGEST_CONSTANT or x.dtype.is_complex or x.device.type == "meta":
             return False
         if x.op is LEAF:
