@@ -3,17 +3,21 @@
 import contextlib
 import multiprocessing
 import signal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jetfold._bench import worker
 from jetfold._bench.memory import available_bytes
 from jetfold._bench.results import FAILED, OK, OUT_OF_MEMORY, Cell
 
+if TYPE_CHECKING:  # Windows has no fork server
+    from multiprocessing.context import ForkServerContext, SpawnContext
+
 _POLL_SECONDS = 0.05
+_EXIT_SECONDS = 2
 _RESERVE_BYTES = 256 << 20  # more than a worker can take between two polls
 
 
-def _process_context(device: str) -> Any:
+def _process_context(device: str) -> "SpawnContext | ForkServerContext":
     """A fork server starts a worker in milliseconds, but CUDA does not survive a fork."""
     if device != "cpu" or "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
@@ -75,6 +79,11 @@ class Contender:
     def fail(self, status: str, reason: str) -> None:
         self.cell.status, self.cell.reason, self.cell.samples = status, reason, []
         self.stop()
+
+    def finish(self) -> None:
+        """Lets the worker exit by itself, since one that is killed leaks its semaphores."""
+        self._pipe.close()
+        self._process.join(_EXIT_SECONDS)
 
     def stop(self) -> None:
         self._pipe.close()

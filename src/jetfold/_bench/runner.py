@@ -33,6 +33,8 @@ class Runner:
             self._take_turns(contenders)
             if self.profile:
                 self._profile(contenders)
+            for contender in contenders:
+                contender.finish()
         return [contender.cell for contender in contenders]
 
     def _warm_up(self, contenders: Sequence[Contender], workload: Workload) -> None:
