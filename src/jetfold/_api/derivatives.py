@@ -21,6 +21,7 @@ from jetfold._tracing.placeholder import placeholder, stand_in
 from jetfold._tracing.session import flatten, unflatten
 from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.trace import Trace
+from jetfold._tracing.user_rules.rules import require_same_draws
 
 
 class Recorded(NamedTuple):
@@ -105,7 +106,9 @@ def record(
             with torch.no_grad() if kind == "reverse" else contextlib.nullcontext():
                 write(trace, trace.ref(primal), ref.value)
     types = [trace.ref(leaf).meta.type for leaf in leaves]
-    if kind == "reverse" and not tracked and trace.levels:  # an outer level must not see it
+    if (
+        kind == "reverse" and not tracked and (trace.levels or trace.differentiable)
+    ):  # an outer level must not see it
         value, aux = _torch.tree_map(
             lambda x: (
                 trace.result(trace.value_of(x), trace.ref(x).meta) if isinstance(x, Tensor) else x
@@ -275,7 +278,8 @@ def jacfwd(
         try:
             return func(*args, **kwargs)
         finally:
-            trace.directions.pop()
+            if trace.directions.pop() == "same":
+                require_same_draws(trace)
 
     plain = _jacobian("jacfwd", guarded, argnums, has_aux, chunk_size)
     if randomness != "different":

@@ -20,6 +20,7 @@ from jetfold._tracing.signature import check_plain
 from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.tape import dense
 from jetfold._tracing.trace import Trace
+from jetfold._tracing.user_rules.rules import require_same_draws
 
 
 def check_randomness(randomness: str) -> None:
@@ -167,6 +168,8 @@ def _map(
         samples = {i: sample(trace, level, stacked) for i, stacked in stacks.items()}
         refs = {i: x.ref for i, x in samples.items()}
         results: list[Any] = call(samples)
+        if level.randomness == "same":
+            require_same_draws(trace)
         for result, dim in zip(results, layout[1], strict=True):
             if (
                 dim is None

@@ -17,6 +17,7 @@ with required():
     graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
     _func_is_active: Callable[[], bool] = _C._are_functorch_transforms_active
     _functorch = _C._functorch
+    set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
     tangents_are_on: Callable[[], bool] = _C._is_fwd_grad_enabled
     set_tangents: Callable[[bool], contextlib.AbstractContextManager[None]] = (
         torch.autograd.forward_ad._set_fwd_grad_enabled

@@ -116,13 +116,17 @@ class Recording:
         self.guard = _Exclude(_AUTOGRAD)
         self.guard.__enter__()
         _push_function(self.function_mode)
+        self.in_rule = state.stand_ins is not None
+        if self.in_rule:  # what the rule has captured must be replaced before it is recorded
+            _push_function(state.stand_ins)
         _push_dispatch(self.dispatch_mode)
         state.trace = self.trace
 
     def __exit__(self, *_: object) -> None:
         state.trace = None
         _pop_dispatch(None)
-        _pop_function()
+        for _mode in range(1 + self.in_rule):
+            _pop_function()
         self.guard.__exit__(None, None, None)
 
 

@@ -77,7 +77,8 @@ class Patches:
     """While any thread records, what neither mode sees comes here. Other threads pass through.
 
     `transforms` replace the four functions in which those of `torch.func` end, whatever name they
-    were imported under. `function(trace, cls, ...)` replaces a custom Function's `apply`.
+    were imported under, and also do so inside a user's derivative rule.
+    `function(trace, cls, ...)` replaces a custom Function's `apply`.
     `subclass(tensor, cls)` gives a traced view of another class, and serves every way to make one.
     TorchScript runs unoptimised: its differentiable subgraphs would detach their inputs.
     """
@@ -104,7 +105,8 @@ class Patches:
 
     def _replacement(self, index: int) -> object:
         def replacement(*args: Any, **kwargs: Any) -> Any:
-            if state.trace is not None:
+            in_rule = index < len(self.transforms) and state.stand_ins is not None
+            if state.trace is not None or in_rule:
                 handler = (*self.transforms, _interpret, _interpret, *self._constructors)[index]
                 if (result := handler(*args, **kwargs)) is not NotImplemented:
                     return result

@@ -72,25 +72,31 @@ class Placeholder(_torch.Wrapper):
 
     # Autograd's view of it.
 
-    @property
-    def requires_grad(self) -> bool:
+    def _is_tracked(self) -> bool:
         trace = self.ref.trace
         return trace is _torch.state.trace and trace.requires_grad(self.ref)
+
+    @property
+    def requires_grad(self) -> bool:
+        stand_ins = _torch.state.stand_ins
+        return self._is_tracked() or (stand_ins is not None and stand_ins.requires_grad(self))
 
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
         self.requires_grad_(flag)
 
     def requires_grad_(self, requires_grad: bool = True) -> Placeholder:
-        trace = self.ref.trace
-        if trace is not _torch.state.trace:
+        if (trace := self.ref.trace) is _torch.state.trace:
+            trace.set_requires_grad(self.ref, requires_grad)
+        elif (replacement := stand_in(self)) is not self:
+            replacement.requires_grad_(requires_grad)
+        else:
             raise escaped()
-        trace.set_requires_grad(self.ref, requires_grad)
         return self
 
     @property
     def is_leaf(self) -> bool:
-        if not self.requires_grad:
+        if not self._is_tracked():
             return True
         trace, value = self.ref.trace, self.ref.value
         step = trace.values.producer(value)[0][0]
@@ -101,8 +107,9 @@ class Placeholder(_torch.Wrapper):
         return vars(self).get("context") or (None if self.is_leaf else _Node())
 
     @property
-    def grad(self) -> None:
-        return None
+    def grad(self) -> Any:
+        stand_ins = _torch.state.stand_ins
+        return None if stand_ins is None else stand_ins.grad(self)
 
     @grad.setter
     def grad(self, value: Any) -> None:

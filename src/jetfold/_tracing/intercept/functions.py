@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from jetfold import _torch
 from jetfold._errors import unsupported
 from jetfold._lowerings.registry import DECOMPOSITIONS, LOWERINGS, REPLACEMENTS
-from jetfold._tracing import sparse, tape
+from jetfold._tracing import grad_modes, sparse, tape
 from jetfold._tracing.aliasing import storage, to_python
 from jetfold._tracing.aliasing.mutation import rebind
 from jetfold._tracing.aliasing.views import Ref
@@ -224,6 +224,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.tolist, Tensor.item, Tensor.__bool__), to_python.to_python),
     **dict.fromkeys((Tensor.__repr__, Tensor.__format__, Tensor.__deepcopy__), to_python.on_real),
     **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), to_python.by_entries),
+    _torch.set_grad_enabled: grad_modes.set_grad_enabled,
     _torch.all_true: to_python.all_true,
     Tensor.data.__get__: _get_data,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._errors import user_line
+from jetfold._errors import UnsupportedError, unsupported, user_line
 from jetfold._graph import Node, Primitive, Type
 from jetfold._lowerings.random.dropout import dealt
 from jetfold._lowerings.random.gamma import reparameterised
@@ -29,7 +29,19 @@ _TEMPLATED = (aten.bernoulli.p, aten.native_dropout.default)
 """Like the in-place and `_like` draws, these take only the layout of their first argument."""
 
 
+class DrawInRuleError(UnsupportedError):
+    """A rule runs once for each tile of a batch, so it cannot give all samples the same draws."""
+
+
+def draw_in_rule() -> DrawInRuleError:
+    what = "a random draw in a derivative rule or a hook with randomness='same'"
+    remedy = "Draw in the forward pass, and keep the numbers for the rule."
+    return DrawInRuleError(*unsupported(what, remedy).args)
+
+
 def draw(trace: Trace, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if any(level.randomness == "refused" for level in trace.maps):
+        raise draw_in_rule()
     if "error" in (*trace.directions, *(level.randomness for level in trace.maps)):
         raise RuntimeError(
             f"vmap: called the random operation {op} (at {user_line()}) in the randomness mode "

@@ -16,6 +16,7 @@ from jetfold._tracing import tape
 from jetfold._tracing.batches import sample, stack
 from jetfold._tracing.intercept.fallback import Autograd
 from jetfold._tracing.placeholder import Placeholder
+from jetfold._tracing.signature import Signature
 from jetfold._tracing.tape import Staged, Step
 from jetfold._tracing.trace import Trace
 from jetfold._tracing.user_rules.rules import handle
@@ -52,9 +53,9 @@ def autograd_grad(
         used = [True] * len(inputs)
     else:
         ys, xs = [trace.value_of(y) for y in outputs], [trace.value_of(x) for x in inputs]
-        upstream = _upstream(trace, ys, min(xs))
+        reached = upstream(trace, ys, min(xs))
         _reject_outside_paths(trace, ys, inputs)
-        used = [x in upstream for x in xs]
+        used = [x in reached for x in xs]
         if not all(used) and not (allow_unused or materialize_grads):
             raise RuntimeError(
                 "One of the differentiated Tensors appears to not have been used in the graph. "
@@ -64,7 +65,8 @@ def autograd_grad(
         first = trace.record(
             Staged(PULL, len(ys), len(xs), len(xs)), operands, trace.flags_of(operands)
         )
-    with torch.set_grad_enabled(create_graph):
+    # What a custom `forward` computes keeps its derivatives, and so does a gradient there.
+    with torch.set_grad_enabled(create_graph or trace.autograd != tape.AUTOGRAD):
         return tuple(
             trace.result(first + i, tape.dense(trace.ref(x).meta.type))
             if use or materialize_grads
@@ -92,12 +94,14 @@ def _for_each(trace: Trace, gradients: Any, vectors: Sequence[Tensor]) -> tuple[
     )
 
 
-def _upstream(trace: Trace, values: Sequence[int], since: int) -> set[int]:
+def upstream(trace: Trace, values: Sequence[int], since: int) -> set[int]:
     """The values from which a gradient may reach some others."""
     seen, pending = set(values), list(values)
     while pending:
         step, operands = trace.values.producer(pending.pop())[0]
-        detached = step in (tape.DETACH, tape.NO_GRAD) or getattr(step, "detaches", False)
+        detached = step in (tape.DETACH, tape.NO_GRAD) or (
+            type(step) is Signature and (step.detaches or step.factory)
+        )
         for operand in () if detached else operands:
             if operand >= since and operand not in seen:
                 seen.add(operand)
@@ -113,8 +117,8 @@ def _reject_outside_paths(trace: Trace, outputs: Sequence[int], inputs: Sequence
         return
     with _torch.Suspended(), _torch.ordinary_dispatch(), torch.enable_grad():
         targets = {torch.autograd.graph.get_gradient_edge(x).node for x in real}
-    upstream = _upstream(trace, outputs, 0)
-    pending = [n for v, x in derived.items() if v in upstream for n, _ in x.next_functions]
+    reached = upstream(trace, outputs, 0)
+    pending = [n for v, x in derived.items() if v in reached for n, _ in x.next_functions]
     seen = set(pending)
     while pending:
         node = pending.pop()

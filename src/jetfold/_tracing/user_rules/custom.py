@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from jetfold import _torch
+from jetfold._autodiff.absence import absent, is_absent
 from jetfold._autodiff.opaque import CUSTOM, Flags, spread
 from jetfold._errors import AddressError, UnsupportedError, unsupported, user_line
 from jetfold._graph import Node, Type
@@ -20,13 +21,14 @@ from jetfold._tracing import tape
 from jetfold._tracing.aliasing.mutation import assign, write
 from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.batches import from_physical, physical
-from jetfold._tracing.placeholder import Placeholder, placeholder
+from jetfold._tracing.placeholder import Placeholder, placeholder, stand_in
 from jetfold._tracing.sparse.tensor import is_sparse, split
 from jetfold._tracing.sparse.trees import Packed
 from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.tape import Step
 from jetfold._tracing.trace import Trace
-from jetfold._tracing.user_rules.rules import Captures, Rule, handle
+from jetfold._tracing.user_rules.captures import Captures, Forward, Read, read_of
+from jetfold._tracing.user_rules.rules import Rule, State, handle
 
 _needing_memory: weakref.WeakSet[type] = weakref.WeakSet()
 """The Functions whose `forward` has been seen to hand addresses to compiled code."""
@@ -143,6 +145,8 @@ class FunctionCall(Step):
             cts = [
                 torch.zeros_like(y) if ct is None else ct for y, ct in zip(saved, cts, strict=False)
             ]
+        else:
+            cts = [None if ct is None or is_absent(ct) else ct for ct in cts]
         cts, flags = spread(cts, self.results), [t is not None for t in self.arguments]
         context.needs_input_grad = tuple(map(bool, spread(wanted, flags)))
         gradients = rule(context, *cts)
@@ -217,7 +221,7 @@ def _inexact(type: Type) -> bool:
 
 def _conform(gradient: Tensor | None, type: Type) -> Tensor:
     if gradient is None:
-        return torch.zeros(type.shape, dtype=type.dtype, device=type.device)
+        return absent(torch.zeros(type.shape, dtype=type.dtype, device=type.device))
     if gradient.is_complex() and not type.dtype.is_complex:
         gradient = gradient.real
     return gradient.sum_to_size(type.shape).to(type.dtype)
@@ -237,12 +241,14 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
     if any(is_sparse(arg) and trace.varies(split(arg)[1]) for arg in args):
         what = f"a derivative by a sparse argument of {cls.__name__}"
         raise unsupported(what, "Pass its values, and build the sparse tensor in forward.")
+    args = tuple(stand_in(arg) if _is_dense(arg) else arg for arg in args)
     tensors = [arg for arg in args if _is_dense(arg)]
     inputs = [trace.value_of(x) for x in tensors]
     tracked = torch.is_grad_enabled()
     needed = tuple(_is_dense(x) and tracked and trace.requires_grad(trace.ref(x)) for x in args)
     context = Context(cls, needed)
-    result = _forward(trace, cls, context, args, kwargs)
+    forward = Forward(len(trace.flags), trace.new_bit())
+    result = _forward(trace, cls, context, args, kwargs, forward.bit)
     items = list(result) if isinstance(result, tuple) else [result]
     outputs = [item for item in items if isinstance(item, Tensor)]
     flags = trace.flags_of(inputs)
@@ -256,7 +262,7 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
         for i, x in enumerate(outputs)
         if id(x) in dirty or not any(x is t for t in tensors)
     }
-    saved: list[int] = []
+    saved: list[Read] = []
 
     def save(x: Any) -> Any:
         if not isinstance(x, Tensor):
@@ -266,26 +272,22 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
     def save_dense(x: Tensor) -> _Saved:
         if id(x) in positions and id(x) not in constant:
             return _Saved(positions[id(x)])
-        value = trace.value_of(x)
-        saved.append(
-            trace.record(tape.DETACH, (value,), trace.flags[value]) if id(x) in constant else value
-        )
+        read = read_of(trace, x)
+        if id(x) in constant:
+            flags = trace.flags[read.value] & ~(trace.reverse | forward.bit)
+            read = read._replace(value=trace.record(tape.DETACH, (read.value,), flags))
+        saved.append(read)
         return _Saved(len(outputs) + len(saved) - 1)
 
     vars(context).update({name: _converted(x, save) for name, x in vars(context).items()})
-    captures = Captures(trace, [*vars(context).values(), cls.backward, cls.vjp, cls.jvp])
+    roots = [*vars(context).values(), cls.backward, cls.vjp, cls.jvp]
+    captures = Captures(trace, roots, saved, forward)
     arguments = tuple(trace.ref(x).meta.type if _is_dense(x) else None for x in args)
     kinds = tuple(isinstance(item, Tensor) for item in items)
     step = FunctionCall(cls, arguments, kinds, len(outputs), user_line())
     values = [trace.value_of(x) for x in outputs]
     values = [trace.record(tape.DETACH, (value,), trace.flags[value]) for value in values]
-    operands = (
-        handle(trace, (context._with, captures)),
-        *inputs,
-        *values,
-        *saved,
-        *captures.values,
-    )
+    operands = (handle(trace, State(context._with, captures)), *inputs, *values, *captures.values)
     first = trace.record(step, operands, flags | trace.flags_of(values))
 
     def finish(index: int, output: Tensor) -> Tensor:
@@ -304,16 +306,19 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
     return tuple(items) if isinstance(result, tuple) else items[0]
 
 
-def _forward(trace: Trace, cls: Any, context: Context, args: Any, kwargs: Any) -> Any:
-    """Trace `forward` as if under `no_grad`, except that what it saves keeps its derivatives."""
+def _forward(trace: Trace, cls: Any, context: Context, args: Any, kwargs: Any, bit: int) -> Any:
+    """Trace `forward` as if under `no_grad`, except that what it saves keeps its derivatives.
+
+    Inside, `bit` stands for PyTorch's autograd, and the open reverse transforms are hidden.
+    """
     separate = _torch.defines(cls, "setup_context")
-    tensors = [trace.value_of(arg) for arg in args if _is_dense(arg)]
+    tensors = [trace.value_of(x) for x in _torch.tree_flatten(args)[0] if _is_dense(x)]
     levels = [level for level in trace.maps if trace.flags_of(tensors) & level.bit]
     requiring = {
         trace.ref(x) for x, need in zip(args, context.needs_input_grad, strict=True) if need
     }
     outer = trace.reverse, trace.requiring
-    trace.reverse, trace.requiring = trace.new_bit(), requiring
+    trace.reverse, trace.requiring = bit, requiring
 
     def forward(args: Any) -> Any:
         return cls.forward(*(args if separate else (context, *args)), **kwargs)
@@ -328,6 +333,8 @@ def _forward(trace: Trace, cls: Any, context: Context, args: Any, kwargs: Any) -
                 cls.setup_context(context, args, result)
             return result
     finally:
+        for ref in requiring:  # leaving `no_grad` has counted as switching gradients on
+            trace.flags[ref.value] &= ~bit
         trace.reverse, trace.requiring = outer
 
 
@@ -340,6 +347,7 @@ def _traced_if_possible(trace: Trace, cls: Any, context: Context, forward: Any, 
             if not isinstance(error, AddressError) and not _torch.lacks_memory(error):
                 raise
             _needing_memory.add(cls)
+    trace.unrepeatable(f"{cls.__name__}.forward runs on real tensors")
     what = f"giving a tensor's memory to the compiled code of {cls.__name__}"
     values = [trace.value(x, what) if _is_dense(x) else x for x in args]
     with _torch.Suspended():
@@ -362,6 +370,8 @@ def _traced_if_possible(trace: Trace, cls: Any, context: Context, forward: Any, 
 def _by_vmap_rule(trace: Trace, cls: Any, args: Any, levels: Any) -> Any:
     """Call the user's `vmap` on real tensors, with all mapped axes folded into one."""
     sizes, mask = [level.size for level in levels], sum(level.bit for level in levels)
+    trace.unrepeatable(f"{cls.__name__}.vmap runs on real tensors")
+    args, structure = _torch.tree_flatten(args)
     dims = tuple(
         0 if isinstance(x, Tensor) and trace.flags[trace.value_of(x)] & mask else None for x in args
     )
@@ -378,7 +388,8 @@ def _by_vmap_rule(trace: Trace, cls: Any, args: Any, levels: Any) -> Any:
         ]
         size = torch.Size(sizes).numel()
         info = types.SimpleNamespace(batch_size=size, randomness=levels[-1].randomness)
-        result, out_dims = cls.vmap(info, dims, *real)
+        in_dims, real = (_torch.tree_unflatten(x, structure) for x in (dims, real))
+        result, out_dims = cls.vmap(info, in_dims, *real)
         leaves, spec = _torch.tree_flatten(result)
         axes = _torch.broadcast_prefix(out_dims, spec)
         if axes is None:
