@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from jetfold._graph import Graph, Node, ancestors, leaf, substitute
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.executable import Call, Executable
 from jetfold._runtime.program import Program
-from jetfold._runtime.residuals import residuals, resumed
+from jetfold._runtime.residuals import ForwardPass, Resumed
 from jetfold._schedule.order import nbytes
 from jetfold._tracing import tape
 from jetfold._tracing.placeholder import escaped, placeholder
@@ -50,6 +50,14 @@ class _Inlined(tape.Step):
         ]
 
 
+class _Split(NamedTuple):
+    forward: Executable
+    """It gives the residuals after the results."""
+    linear: Executable
+    resumed: Resumed
+    residual_bytes: int
+
+
 class _Linearised:
     """A program's derivative between its first inputs and outputs, in either direction."""
 
@@ -68,16 +76,17 @@ class _Linearised:
         self.nodes = ancestors(drop_markers(results))
 
     @functools.cached_property
-    def split(self) -> tuple[Executable, Executable, int]:
-        """The forward pass with its residuals, the linear pass from them, and their bytes."""
+    def split(self) -> _Split:
         forward, later = self.program.forward.graph, drop_markers(self.step.graph.outputs)
-        kept = residuals(forward.outputs, later)
+        source = ForwardPass(forward)
+        kept = source.residuals(later)
         first = Graph(forward.inputs, [*forward.outputs, *kept])
-        second = resumed(forward.inputs, kept, self.vectors, later)
+        second = source.resumed(kept, self.vectors, later)
         size = sum(Call().weigh(nbytes(node.type)) for node in kept)
-        return (
+        return _Split(
             Executable(first, tiled=False, owned=len(forward.outputs)),
-            Executable(second, tiled=False),
+            Executable(second.graph, tiled=False),
+            second,
             int(size),
         )
 
@@ -119,10 +128,12 @@ def _outermost(
         program.derived[key] = _Linearised(program, *key)
     linearised: _Linearised = program.derived[key]
     kept = None
-    if (tracked and torch.is_grad_enabled()) or linearised.split[2] > config.memory_budget:
+    if (
+        tracked and torch.is_grad_enabled()
+    ) or linearised.split.residual_bytes > config.memory_budget:
         results = program(tensors, call)
     else:
-        results = linearised.split[0](tensors, call)
+        results = linearised.split.forward(tensors, call)
         results, kept = results[: len(program.graph.outputs)], results[len(program.graph.outputs) :]
 
     @_torch.hidden_from_dynamo
@@ -131,7 +142,7 @@ def _outermost(
             tracked or any(v.requires_grad for v in vectors)
         )
         direct = kept is not None and not differentiable and not _torch.is_tracing()
-        read = set(linearised.split[1].nodes if direct else linearised.nodes)
+        read = set(linearised.split.linear.nodes if direct else linearised.nodes)
         for node, tensor, version in zip(program.graph.inputs, tensors, versions, strict=True):
             if node in read and _torch.version(tensor) != version:
                 raise RuntimeError(
@@ -139,7 +150,9 @@ def _outermost(
                     f"inplace operation: a tensor of shape {list(tensor.shape)}."
                 )
         if direct and kept is not None:
-            return linearised.split[1]([*tensors, *kept, *vectors], call)
+            return linearised.split.linear(
+                linearised.split.resumed.arguments(tensors, kept, vectors), call
+            )
         results: list[Tensor] = traced(
             lambda trace: linearised.step.apply(trace, [*tensors, *vectors])
         )

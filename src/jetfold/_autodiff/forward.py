@@ -7,6 +7,10 @@ from jetfold._graph import PART, Node, Nodes, Tangents, between, source
 from jetfold._primitives import add_all, or_zeros, value_of
 
 
+def is_zero(tangent: Node) -> bool:
+    return value_of(tangent) == 0
+
+
 def nonzero(tangent: Any) -> Any:
     """Turn constant zeros, which no value can change, into symbolic ones."""
     if isinstance(tangent, list):
@@ -14,7 +18,7 @@ def nonzero(tangent: Any) -> Any:
         return parts if any(part is not None for part in parts) else None
     if tangent is not None and tangent.parts:
         return tangent.unpack()
-    return None if tangent is None or value_of(tangent) == 0 else tangent
+    return None if tangent is None or is_zero(tangent) else tangent
 
 
 def tangent_of(node: Node, tangents: Tangents) -> Any:

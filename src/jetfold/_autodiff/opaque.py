@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from jetfold import _torch
 from jetfold._graph import Node, Nodes, Primitive, Shape, Tangents, Type
 from jetfold._primitives import all_mapped, sum_
 
+T = TypeVar("T")
 Flags = tuple[bool, ...]
 Function = Callable[..., Sequence[Tensor]]
 
@@ -40,14 +41,18 @@ class Call(Hashable, Protocol):
     def __call__(self, *args: Tensor) -> Sequence[Tensor]: ...
 
 
-def _pick(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+def _pick(items: Sequence[T], flags: Sequence[bool]) -> list[T]:
     return [item for item, flag in zip(items, flags, strict=False) if flag]
 
 
-def spread(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+def spread(items: Sequence[T], flags: Sequence[bool]) -> list[T | None]:
     """The items at the places that are flagged, and `None` at the others."""
     remaining = iter(items)
     return [next(remaining) if flag else None for flag in flags]
+
+
+def _given(tangents: Tangents) -> list[Node]:
+    return [tangent for tangent in tangents if tangent is not None]
 
 
 def _present(tangents: Tangents) -> Flags:
@@ -91,7 +96,12 @@ class _Mapped:
         return self.engine.vmap(self.inner, args, self.mapped)
 
 
-def _run(*args: Tensor, call: Call, shapes: tuple[Shape, ...], kinds: Any) -> list[Tensor]:
+def _run(
+    *args: Tensor,
+    call: Call,
+    shapes: tuple[Shape, ...],
+    kinds: tuple[tuple[torch.dtype, torch.device], ...],
+) -> list[Tensor]:
     results = [
         torch.empty(shape, dtype=dtype, device=device)
         for shape, (dtype, device) in zip(shapes, kinds, strict=True)
@@ -112,7 +122,7 @@ def opaque(call: Call, args: Nodes, types: Sequence[Type]) -> list[Node]:
 def _opaque_jvp(node: Node, tangents: Tangents) -> Tangents:
     inputs, outputs = _present(tangents), tuple(part.inexact for part in node.unpack())
     call = _Derivative(node.params["call"], True, inputs, outputs)
-    args = [*node.args, *_pick(tangents, inputs)]
+    args = [*node.args, *_given(tangents)]
     return spread(opaque(call, args, _pick(node.parts, outputs)), outputs)
 
 
@@ -120,7 +130,7 @@ def _opaque_pullback(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -
     outputs = _present(cotangents)
     call = _Derivative(node.params["call"], False, tuple(wanted), outputs)
     types = [arg.type for arg in _pick(node.args, wanted)]
-    return spread(opaque(call, [*node.args, *_pick(cotangents, outputs)], types), wanted)
+    return spread(opaque(call, [*node.args, *_given(cotangents)], types), wanted)
 
 
 def _opaque_batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> list[Node]:
@@ -150,68 +160,93 @@ class Rules(Protocol):
         """`None` if the tangent passes unchanged, as it passes a hook."""
 
 
-def _apply_rule(node: Node, call: Call, vectors: Nodes, vector_maps: Any, types: Any) -> list[Node]:
-    """Call a rule, under each `vmap` that the node has passed through, innermost first."""
-    fixed = node.params["inputs"] + 1
-    saved = node.args[fixed + len(node.parts) :]
-    for mapped, vector_flags in zip(node.params["maps"], vector_maps, strict=True):
-        call = _Mapped(call, (False, *mapped[fixed:], *vector_flags))
-    return opaque(call, [node.args[0], *node.unpack(), *saved, *vectors], types)
+class Operands(NamedTuple, Generic[T]):
+    """The arguments of a custom node by their roles, or something that each of them has."""
+
+    handle: T
+    """Carries the call's Python state at run time."""
+    inputs: Sequence[T]
+    results: Sequence[T]
+    saved: Sequence[T]
+
+    def flat(self) -> list[T]:
+        return [self.handle, *self.inputs, *self.results, *self.saved]
+
+
+def _split(items: Sequence[T], inputs: int, outputs: int, **_: object) -> Operands[T]:
+    rest = items[1 + inputs :]
+    return Operands(items[0], items[1 : 1 + inputs], rest[:outputs], rest[outputs:])
+
+
+def operands(node: Node, items: Sequence[T]) -> Operands[T]:
+    """`items` holds one entry for each argument of a custom node."""
+    return _split(items, **node.params)
+
+
+def _maps(node: Node) -> list[Operands[bool]]:
+    """What each `vmap` that the node has passed through has mapped, innermost first."""
+    return [operands(node, mapped) for mapped in node.params["maps"]]
+
+
+def _apply_rule(
+    node: Node,
+    call: Call,
+    vectors: Nodes,
+    vector_maps: Sequence[Sequence[bool]],
+    types: Sequence[Type],
+) -> list[Node]:
+    """Call a rule, under each of the node's maps."""
+    args = operands(node, node.args)
+    for mapped, vector_flags in zip(_maps(node), vector_maps, strict=True):
+        call = _Mapped(call, (False, *mapped.results, *mapped.saved, *vector_flags))
+    return opaque(call, [args.handle, *node.unpack(), *args.saved, *vectors], types)
 
 
 def _custom_jvp(node: Node, tangents: Tangents) -> Tangents | None:
-    tangents = tangents[1 : node.params["inputs"] + 1]
+    tangents = operands(node, tangents).inputs
     present, wanted = _present(tangents), tuple(part.inexact for part in node.unpack())
     call = node.params["rules"].jvp(present, wanted)
     if call is None or not any(present):
         return list(tangents) if call is None else None
-    maps = [_pick(mapped[1:], present) for mapped in node.params["maps"]]
+    maps = [_pick(mapped.inputs, present) for mapped in _maps(node)]
     types = _pick(node.parts, wanted)
-    return spread(_apply_rule(node, call, _pick(tangents, present), maps, types), wanted)
+    return spread(_apply_rule(node, call, _given(tangents), maps, types), wanted)
 
 
 def _custom_pullback(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
-    maps = node.params["maps"]
-    present, wanted = _present(cotangents), tuple(wanted[1 : node.params["inputs"] + 1])
-    indices = [i + 1 for i, want in enumerate(wanted) if want]
-    types = []
-    for i in indices:
-        sample = node.args[i].shape[sum(mapped[i] for mapped in maps) :]
-        types.append(node.args[i].type.with_shape(node.shape[: len(maps)] + sample))
+    maps, inputs = _maps(node), operands(node, node.args).inputs
+    present, wanted = _present(cotangents), tuple(operands(node, wanted).inputs)
+    # The rule gives every sample a cotangent. An input that a map shares gets the sum of them.
+    types, shared = [], []
+    for i in _pick(range(len(inputs)), wanted):
+        outermost_first = [mapped.inputs[i] for mapped in reversed(maps)]
+        sample = inputs[i].shape[sum(outermost_first) :]
+        types.append(inputs[i].type.with_shape(node.shape[: len(maps)] + sample))
+        shared.append([axis for axis, flag in enumerate(outermost_first) if not flag])
     call = node.params["rules"].backward(present, wanted)
     vector_maps = [[True] * sum(present)] * len(maps)
-    results = _apply_rule(node, call, _pick(cotangents, present), vector_maps, types)
-    totals = [
-        sum_(result, [axis for axis, mapped in enumerate(reversed(maps)) if not mapped[i]])
-        for i, result in zip(indices, results, strict=True)
-    ]
-    return [None, *spread(totals, wanted)]
+    results = _apply_rule(node, call, _given(cotangents), vector_maps, types)
+    return [None, *spread(list(map(sum_, results, shared)), wanted)]
 
 
 def _custom_batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Node:
-    args, mapped = list(args), list(mapped)
-    results = slice(node.params["inputs"] + 1, node.params["inputs"] + 1 + len(node.parts))
-    args[results] = all_mapped(args[results], mapped[results], size)
-    mapped[results] = [True] * len(node.parts)
-    return CUSTOM(*args, **{**node.params, "maps": (*node.params["maps"], tuple(mapped))})
-
-
-def custom_results(node: Node, args: Nodes) -> list[Node]:
-    """The arguments of a custom node that are its values."""
-    return list(args[node.params["inputs"] + 1 :][: len(node.parts)])
+    nodes, flags = operands(node, args), operands(node, mapped)
+    nodes = nodes._replace(results=all_mapped(nodes.results, flags.results, size))
+    flags = flags._replace(results=[True] * len(node.parts))
+    maps = (*node.params["maps"], tuple(flags.flat()))
+    return CUSTOM(*nodes.flat(), **{**node.params, "maps": maps})
 
 
 CUSTOM: Primitive = Primitive(
     "custom",
-    lambda *args, inputs, outputs, **_: [arg.type for arg in args[inputs + 1 :][:outputs]],
+    lambda *args, **params: [result.type for result in _split(args, **params).results],
     None,
     jvp=_custom_jvp,
     pullback=_custom_pullback,
     batch=_custom_batch,
     barrier=True,
 )
-"""`(handle, *inputs, *results, *saved)` gives the results, with the user's `rules` as derivatives.
+"""Gives the results among its `Operands`, with the user's `rules` as their derivatives.
 
-The handle carries the call's Python state at run time. A hook has an `owner`: the variable whose
-reverse pass it belongs to.
+A hook has an `owner`: the variable whose reverse pass it belongs to.
 """

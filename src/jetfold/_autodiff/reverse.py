@@ -4,59 +4,46 @@ from collections.abc import Sequence
 from typing import Any
 
 from jetfold._autodiff.accumulate import merge_products
-from jetfold._autodiff.forward import nonzero, tangent_of
-from jetfold._graph import PART, Node, Nodes, Tangents, between, leaf, source
+from jetfold._autodiff.activity import activity
+from jetfold._autodiff.forward import is_zero, tangent_of
+from jetfold._graph import PART, Node, Nodes, Tangents, leaf, source
 from jetfold._primitives import EMBED, VARIABLE, add_all, concat, resized, zeros
 
 
 def pull(outputs: Tangents, cotangents: Tangents, inputs: Nodes) -> list[Node | None]:
     """The cotangents of some leaves or variables, given those of the outputs."""
-    pending: dict[Node, list[Any]] = {}
+    pending: dict[Node, list[Node]] = {}
+    of_parts: dict[Node, list[Node | None]] = {}
     for output, seed in zip(outputs, cotangents, strict=True):
-        if output is not None and nonzero(seed) is not None:
+        if output is not None and seed is not None and not is_zero(seed):
             pending.setdefault(output, []).append(seed)
-    # One input may lie upstream of another, so the walk does not stop at them.
-    path = _active_path(inputs, list(pending))
-    active = {*inputs, *path}
+    path, active = activity(dict.fromkeys(inputs, 1), list(pending), reverse=True)
     names = {node.params["name"] for node in inputs if node.op is VARIABLE} | {None}
     totals: dict[Node, Node | None] = {}
     for node in reversed(path):
-        if node not in pending:
+        if node not in pending and node not in of_parts:
             continue
         source.line = node.line
-        terms = pending.pop(node)
-        if node.op is PART:
-            pending.setdefault(node.args[0], []).append((node.params["index"], _total(terms)))
-            continue
-        cotangent: Any
+        cotangent: Node | Tangents | None
         if node.parts:
-            parts = dict(terms)
-            cotangent = [parts.get(index) for index in range(len(node.parts))]
+            cotangent = of_parts.pop(node)
         else:
-            cotangent = totals[node] = _total(terms)
+            cotangent = totals[node] = _total(pending.pop(node))
+        if node.op is PART:
+            whole = node.args[0]
+            if whole not in of_parts:
+                of_parts[whole] = [None] * len(whole.parts)
+            of_parts[whole][node.params["index"]] = totals[node]
+            continue
         if node.params.get("owner") in names:
             results = cotangents_of(node, cotangent, [arg in active for arg in node.args])
         else:  # a hook that belongs to another level
+            assert isinstance(cotangent, list)
             results = [None, cotangent[0]]
         for arg, result in zip(node.args, results, strict=False):
-            if arg in active and nonzero(result) is not None:
+            if arg in active and result is not None and not is_zero(result):
                 pending.setdefault(arg, []).append(result)
     return [_total(pending[node]) if node in pending else totals.get(node) for node in inputs]
-
-
-def _active_path(inputs: Nodes, outputs: Nodes) -> list[Node]:
-    """The nodes through which a derivative can flow from the inputs to the outputs."""
-    sources = set(inputs)
-    upstream = [arg for node in inputs for arg in node.args]
-    nested = set(between(sources, [*outputs, *upstream]))
-    nested.update(node for node in inputs if any(a in nested or a in sources for a in node.args))
-    active, path = set(sources), []
-    for node in sorted(nested, key=lambda node: node.serial):
-        flows = node.inexact and (node.op.differentiable or node.op is PART)
-        if flows and not active.isdisjoint(node.args):
-            active.add(node)
-            path.append(node)
-    return path
 
 
 def cotangents_of(node: Node, cotangent: Any, wanted: Sequence[bool]) -> Tangents:

@@ -1,18 +1,16 @@
 """Removing the markers that have done their work, so that equal computations merge."""
 
-from typing import Any
-
-from jetfold._autodiff.opaque import CUSTOM, custom_results
-from jetfold._graph import Node, Nodes, ancestors, rewrite
+from jetfold._autodiff.opaque import CUSTOM, operands
+from jetfold._graph import Node, Nodes, Results, ancestors, rewrite
 from jetfold._primitives import MARKERS, PRECOMPUTED, VARIABLE, WEAK
 
 
 def drop_variables(outputs: Nodes) -> list[Node]:
     """`variable(x) = x`, once no staged transform is left. A level's hooks go with it."""
 
-    def rule(node: Node, args: list[Any]) -> Any:
+    def rule(node: Node, args: list[Node]) -> Results | None:
         if node.op is CUSTOM and node.params["owner"] is not None:
-            return custom_results(node, args)
+            return list(operands(node, args).results)
         return args[0] if node.op in (VARIABLE, WEAK) else None
 
     return rewrite(outputs, rule)
@@ -21,9 +19,9 @@ def drop_variables(outputs: Nodes) -> list[Node]:
 def drop_markers(outputs: Nodes) -> list[Node]:
     """Every marker is its value, once no derivative is left to take."""
 
-    def rule(node: Node, args: list[Any]) -> Any:
+    def rule(node: Node, args: list[Node]) -> Results | None:
         if node.op is CUSTOM:
-            return custom_results(node, args)
+            return list(operands(node, args).results)
         return args[node.op is PRECOMPUTED] if node.op in MARKERS else None
 
     # A derivative rule reads its own node's result, and so bypasses the marker on that result.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,13 @@ def all_finite(tensors: Sequence[Tensor | None]) -> bool:
         return all(abs(total.item()) < float("inf") for total in sums)
 
 
+class Inputs(NamedTuple):
+    """One call's tensors with their versions, which all of its backward passes share."""
+
+    tensors: Sequence[Tensor]
+    versions: Sequence[int]
+
+
 class Backward:
     """The state of one call for one group of outputs."""
 
@@ -37,14 +44,13 @@ class Backward:
         bridge: Bridge,
         pullback: Pullback,
         policy: str,
-        tensors: Sequence[Tensor],
+        inputs: Inputs,
         kept: list[Tensor],
         call: Call,
     ) -> None:
         self.bridge, self.pullback, self.policy, self.call = bridge, pullback, policy, call
         self.nodes = pullback.residuals if policy == "residuals" else ()
-        self.inputs: list[Tensor] | None = list(tensors)
-        self.versions = [_torch.version(x) for x in tensors]
+        self.inputs: Inputs | None = inputs
         self.kept = kept
         self.waiting = set(range(len(pullback.outputs)))
         self.freed = self.used = False
@@ -53,20 +59,21 @@ class Backward:
         if not self.used:
             self.bridge.expected = False
 
-    def _unchanged(self, positions: Any) -> list[Tensor]:
+    def _unchanged(self, positions: Sequence[int]) -> Sequence[Tensor]:
         if self.inputs is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, after its saved tensors have "
                 "been freed. Specify retain_graph=True the first time."
             )
+        tensors, versions = self.inputs
         for i in positions:
-            if _torch.version(self.inputs[i]) != self.versions[i]:
+            if _torch.version(tensors[i]) != versions[i]:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an "
-                    f"inplace operation: a tensor of shape {list(self.inputs[i].shape)} that a "
+                    f"inplace operation: a tensor of shape {list(tensors[i].shape)} that a "
                     "jetfold transform read."
                 )
-        return self.inputs
+        return tensors
 
     def gradients(
         self, cotangents: Sequence[Tensor | None], kept: Sequence[Tensor] | None
@@ -84,8 +91,9 @@ class Backward:
     ) -> dict[int, Tensor]:
         given = [cotangent for cotangent in cotangents if cotangent is not None]
         if torch.is_grad_enabled():
-            inputs = self._unchanged(pullback.executable(present, ())[1])
-            results = pullback.differentiable(present)([*inputs, *given], self.call)
+            inputs = self._unchanged(pullback.executable(present, ())[1].reads)
+            program, resumed = pullback.differentiable(present)
+            results = program(resumed.arguments(inputs, (), given), self.call)
         elif (
             kept is not None
             and self.policy == "gradients"
@@ -96,9 +104,10 @@ class Backward:
             return {i: x * given[0].to(x.device) for i, x in zip(loss[1], kept, strict=True)}
         else:
             nodes = () if kept is None else self.nodes
-            executable, read = pullback.executable(present, nodes)
+            executable, resumed = pullback.executable(present, nodes)
+            inputs = self._unchanged(resumed.reads)
             results = executable(
-                [*self._unchanged(read), *(kept if nodes else ()), *cotangents], self.call
+                resumed.arguments(inputs, kept if nodes else (), cotangents), self.call
             )
         return dict(zip(pullback.gradients(present), results, strict=True))
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from jetfold import _primitives as p
+from jetfold import _torch
 from jetfold._autodiff.reverse import pull
 from jetfold._graph import Graph, Node, ancestors, leaf
 from jetfold._rewrites.markers import drop_markers
-from jetfold._runtime.backward import Backward, Flags
+from jetfold._runtime.backward import Backward, Flags, Inputs
 from jetfold._runtime.executable import Call, Executable
-from jetfold._runtime.residuals import Group, residuals, resumed
+from jetfold._runtime.residuals import Group, Resumed
 from jetfold._schedule import order
 
 if TYPE_CHECKING:
@@ -67,22 +69,20 @@ class Pullback:
     @functools.cached_property
     def residuals(self) -> tuple[Node, ...]:
         later = drop_markers(list(self.gradients(self.everything).values()))
-        return tuple(residuals(self.program.forward.graph.outputs, later))
+        return tuple(self.program.forward_pass.residuals(later))
 
-    def _executable(self, present: Flags, kept: tuple[Node, ...]) -> tuple[Executable, list[int]]:
-        """The backward pass from some kept values, and the program's inputs that it reads."""
-        inputs, outputs = self.program.graph.inputs, list(self.gradients(present).values())
-        graph = resumed(inputs, kept, self.cotangents, drop_markers(outputs))
-        executable = Executable(graph, self.program.compiler, tiled=not kept)
-        read = set(executable.nodes)
-        return executable, [i for i, node in enumerate(inputs) if node in read]
+    def _executable(self, present: Flags, kept: tuple[Node, ...]) -> tuple[Executable, Resumed]:
+        """The backward pass from some kept values."""
+        outputs = drop_markers(list(self.gradients(present).values()))
+        resumed = self.program.forward_pass.resumed(kept, self.cotangents, outputs)
+        return Executable(resumed.graph, self.program.compiler, tiled=not kept), resumed
 
-    def _differentiable(self, present: Flags) -> Program:
+    def _differentiable(self, present: Flags) -> tuple[Program, Resumed]:
         """The backward pass as a program of its own, from the inputs and cotangents."""
         given = [c for c, flag in zip(self.cotangents, present, strict=True) if flag]
-        return type(self.program)(
-            Graph([*self.program.graph.inputs, *given], list(self.gradients(present).values()))
-        )
+        gradients = list(self.gradients(present).values())
+        resumed = self.program.forward_pass.resumed((), given, gradients)
+        return type(self.program)(resumed.graph), resumed
 
     @functools.cached_property
     def literal(self) -> Pullback:
@@ -151,10 +151,11 @@ class Bridge:
             return self.program.forward(tensors, call), []
         policy = self.policy(call)
         kept = self.kept(policy)
-        results = self._keeping(sum(kept, ()), policy == "gradients")(tensors, call)
+        results = self._keeping(tuple(itertools.chain(*kept)), policy == "gradients")(tensors, call)
         start, passes = len(self.program.graph.outputs), []
+        inputs = Inputs(tuple(tensors), [_torch.version(x) for x in tensors])
         for pullback, nodes in zip(self.pullbacks, kept, strict=True):
             values = results[start : start + len(nodes)]
-            passes.append(Backward(self, pullback, policy, tensors, values, call))
+            passes.append(Backward(self, pullback, policy, inputs, values, call))
             start += len(nodes)
         return results[: len(self.program.graph.outputs)], passes

@@ -15,7 +15,7 @@ from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.backward import all_finite, attach
 from jetfold._runtime.bridge import Bridge
 from jetfold._runtime.executable import Call, Compiler, Executable
-from jetfold._runtime.residuals import groups, touched_by_kinks
+from jetfold._runtime.residuals import ForwardPass, groups, touched_by_kinks
 
 
 def compile_graph(
@@ -70,6 +70,10 @@ class Program:
     @functools.cached_property
     def forward(self) -> Executable:
         return Executable(Graph(self.graph.inputs, drop_markers(self.graph.outputs)), self.compiler)
+
+    @functools.cached_property
+    def forward_pass(self) -> ForwardPass:
+        return ForwardPass(self.forward.graph)
 
     def bridge(self, wanted: tuple[int, ...]) -> Bridge:
         if wanted not in self._bridges:

@@ -1,9 +1,11 @@
 """Splitting a derivative from its forward pass: what is kept, and which outputs go together."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, TypeVar
 
 from jetfold import _primitives as p
+from jetfold._autodiff.activity import activity, bits, differentiated
+from jetfold._autodiff.staged import PULL
 from jetfold._graph import (
     LEAF,
     PART,
@@ -17,20 +19,45 @@ from jetfold._graph import (
     substitute,
 )
 
-
-def residuals(forward: Nodes, later: Nodes) -> list[Node]:
-    """The values of a forward pass that a later one reads: no views, constants or inputs."""
-    computed = ancestors(forward)
-    varying = set(between([node for node in computed if node.op is LEAF], forward))
-    kept = {x for x in varying if not x.parts and owner(x) is x}
-    kept.update(part for x in varying for part in x.unpack())
-    return [node for node in ancestors(later, kept) if node in kept]
+T = TypeVar("T")
+_MOST_ZEROS = 8
 
 
-def resumed(inputs: Nodes, kept: Nodes, vectors: Nodes, outputs: Nodes) -> Graph:
-    """The later pass, as a graph from the inputs, the kept values and its own vectors."""
-    given = {node: leaf(node.type) for node in kept}
-    return Graph([*inputs, *given.values(), *vectors], substitute(outputs, given))
+class Resumed(NamedTuple):
+    """A later pass, as a graph from some of the forward pass's inputs, kept values and vectors."""
+
+    graph: Graph
+    reads: list[int]
+    """The positions of those inputs."""
+
+    def arguments(self, inputs: Sequence[T], kept: Sequence[T], vectors: Sequence[T]) -> list[T]:
+        """`inputs` are all of the forward pass's."""
+        return [*(inputs[i] for i in self.reads), *kept, *vectors]
+
+
+class ForwardPass:
+    """What a later pass may take from a graph.
+
+    A program may have a later pass for each of its inputs, so the work for one of them must not
+    grow with the whole graph.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._positions = {node: i for i, node in enumerate(graph.inputs)}
+        varying = between(graph.inputs, graph.outputs)
+        self._stored = {x for x in varying if not x.parts and owner(x) is x}
+        self._stored.update(part for x in varying for part in x.unpack())
+
+    def residuals(self, later: Nodes) -> list[Node]:
+        """The values that a later pass reads: no views, constants or inputs."""
+        return [node for node in ancestors(later, self._stored) if node in self._stored]
+
+    def resumed(self, kept: Nodes, vectors: Nodes, outputs: Nodes) -> Resumed:
+        given = {node: leaf(node.type) for node in kept}
+        outputs = substitute(outputs, given)
+        inputs = [node for node in ancestors(outputs) if node in self._positions]
+        graph = Graph([*inputs, *given.values(), *vectors], outputs)
+        return Resumed(graph, [self._positions[node] for node in inputs])
 
 
 class Group(NamedTuple):
@@ -42,20 +69,9 @@ class Group(NamedTuple):
 
 def groups(graph: Graph, wanted: Collection[int], touched: list[frozenset[int]]) -> list[Group]:
     """`touched[i]` adds inputs for output i, whose gradient through it is zero but not absent."""
-    reach: dict[Node, int] = {graph.inputs[i]: 1 << i for i in wanted}
-    path = between(reach, graph.outputs)
-    for node in path:
-        if (
-            node.inexact
-            and (node.op.differentiable or node.op is PART)
-            and node.op is not p.NO_GRAD
-        ):
-            mask = 0
-            for arg in _differentiated(node):
-                mask |= reach.get(arg, 0)
-            if mask:
-                reach[node] = mask
-
+    sources = {graph.inputs[i]: 1 << i for i in wanted}
+    path, reach = activity(sources, graph.outputs, reverse=True)
+    chosen = frozenset(wanted)
     parent = list(range(len(graph.outputs)))
 
     def find(i: int) -> int:
@@ -73,27 +89,27 @@ def groups(graph: Graph, wanted: Collection[int], touched: list[frozenset[int]])
         claim(node, i)
     for node in reversed(path):
         if node in claimed:
-            for arg in _differentiated(node):
+            for arg in differentiated(node, reverse=True):
                 claim(arg, claimed[node])
+
+    # A kink can tie each of n outputs to all of n inputs. Apart, they would pass back n² zeros.
+    first_with: dict[frozenset[int], int] = {}
+    for i, inputs in enumerate(touched):
+        if len(inputs) > _MOST_ZEROS and inputs.issuperset(bits(reach.get(graph.outputs[i], 0))):
+            parent[find(i)] = find(first_with.setdefault(inputs, i))
 
     members: dict[int, list[int]] = {}
     for i, node in enumerate(graph.outputs):
-        if node in reach or (node.inexact and not touched[i].isdisjoint(wanted)):
+        if node in reach or (node.inexact and not touched[i].isdisjoint(chosen)):
             members.setdefault(find(i), []).append(i)
     found = []
     for outputs in members.values():
         mask = 0
         for i in outputs:
             mask |= reach.get(graph.outputs[i], 0)
-        extra = frozenset().union(*(touched[i] for i in outputs))
-        found.append(Group(tuple(outputs), tuple(i for i in wanted if mask >> i & 1 or i in extra)))
+        inputs = (chosen & frozenset().union(*{touched[i] for i in outputs})).union(bits(mask))
+        found.append(Group(tuple(outputs), tuple(sorted(inputs))))
     return found
-
-
-def _differentiated(node: Node) -> Nodes:
-    if node.op is p.PRECOMPUTED or node.op is p.GATE:
-        return node.args[:1]
-    return node.args[1:] if node.op is p.UNTRACKED_WRITE else node.args
 
 
 def touched_by_kinks(graph: Graph) -> list[frozenset[int]]:
@@ -110,17 +126,18 @@ def touched_by_kinks(graph: Graph) -> list[frozenset[int]]:
         for arg in node.args:
             mask |= reach.get(arg, 0)
             kinked |= touched.get(arg, 0)
-        if node.op is PART and "count" in node.args[0].params:  # one result of a transform
-            whole = node.args[0]
-            if len(whole.parts) == whole.params["count"] and whole.op.name != "pull":
-                source = whole.args[node.params["index"]]
-                mask, kinked = reach.get(source, 0), touched.get(source, 0)
+        if node.op is PART and _is_by_output(node.args[0]):
+            output = node.args[0].args[node.params["index"]]
+            mask, kinked = reach.get(output, 0), touched.get(output, 0)
         reach[node] = mask
         touched[node] = (
             mask if node.op.kinked or (kinked and node.op in (p.CONTRACT, p.MUL)) else kinked
         )
     masks = [touched.get(node, 0) for node in graph.outputs]
-    found = {
-        mask: frozenset(i for i in range(mask.bit_length()) if mask >> i & 1) for mask in set(masks)
-    }
+    found = {mask: frozenset(bits(mask)) for mask in set(masks)}
     return [found[mask] for mask in masks]
+
+
+def _is_by_output(node: Node) -> bool:
+    """Whether it is a transform whose k-th part belongs to the function's k-th output alone."""
+    return node.op is not PULL and node.params.get("count") == len(node.parts)
