@@ -6,7 +6,9 @@ import torch
 
 import jetfold
 from jetfold._backends.inductor import disk_cache
-from jetfold._graph import size
+from jetfold._graph import pipeline, size
+
+pipeline.verifying = True
 
 
 @pytest.fixture(autouse=True)

@@ -27,7 +27,11 @@ KEEP_NO_AXIS = {
 def primitives():
     _lowerings.load()
     found = [x for x in gc.get_objects() if type(x) is Primitive]
-    return {op.name: op for op in found if op.name not in KEEP_NO_AXIS}
+    return {
+        op.name: op
+        for op in found
+        if op.name not in KEEP_NO_AXIS and not op.name.startswith("test_")
+    }
 
 
 PRIMITIVES = primitives()

@@ -20,8 +20,8 @@ from jetfold._config import config
 from jetfold._graph import Graph, Node, ancestors, leaf, substitute
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.executable import Call, Executable
+from jetfold._runtime.forward_pass import ForwardPass, Resumed
 from jetfold._runtime.program import Program
-from jetfold._runtime.residuals import ForwardPass, Resumed
 from jetfold._schedule.order import nbytes
 from jetfold._tracing import tape
 from jetfold._tracing.placeholder import escaped, placeholder

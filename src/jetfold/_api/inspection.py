@@ -13,7 +13,7 @@ from jetfold._backends.inductor import private
 from jetfold._backends.python import Code
 from jetfold._caches.programs import new_trace, run_only
 from jetfold._errors import UnsupportedError, unsupported
-from jetfold._graph import Graph, ancestors, at_length, typical
+from jetfold._graph import Graph, ancestors, at_length, pipeline, typical
 from jetfold._planner.search import Plan, plan
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.executable import Call, Loop, strides_of
@@ -138,12 +138,20 @@ class Explanation:
         return self._text
 
 
-def explain(f: Function, *args: Any) -> Explanation:
-    """Print the program of `f(*args)`, the plans considered and the copies, without running it."""
+def explain(f: Function, *args: Any, stages: bool = False) -> Explanation:
+    """Print the program of `f(*args)`, the plans considered and the copies, without running it.
+
+    With `stages`, it first prints the graph as traced, and after each pass.
+    """
     _, job, staged, _, fell_back = _trace("explain", f, args, once=False)
-    found = plan(staged, assumable(staged, job.tensors))
-    program, call = planned(staged, found, job.tensors), Call(None, job.chunk)
-    listing, codes, peak = _listing(program, job, call)
+    with pipeline.recording() as log:
+        found = plan(staged, assumable(staged, job.tensors))
+        program, call = planned(staged, found, job.tensors), Call(None, job.chunk)
+        listing, codes, peak = _listing(program, job, call)
+    if stages:
+        ends = [program.forward.graph.outputs, *(code.outputs for code in codes)]
+        graphs = pipeline.stages(staged.outputs, log, *ends)
+        listing = [*(f"# After {name}:\n{text}\n" for name, text in graphs), *listing]
     copies = [copy for code in codes for copy in code.copies]
     work, saved = flops(program.forward.nodes), _saved_bytes(program, job, call)
     fallbacks = tuple(dict.fromkeys(fell_back))

@@ -11,6 +11,7 @@ from jetfold._graph.node import (
     Type,
     source,
 )
+from jetfold._graph.pipeline import graph_pass
 from jetfold._graph.primitive import ALL, LEAF, PART, Nodes, Primitive, Results, Tangents, leaf
 from jetfold._graph.size import (
     GuardError,
@@ -66,6 +67,7 @@ __all__ = [
     "carry_over",
     "consumers",
     "divides",
+    "graph_pass",
     "is_batched",
     "is_guarded",
     "leaf",

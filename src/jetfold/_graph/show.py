@@ -7,7 +7,6 @@ return v1
 
 from jetfold._graph.node import Node, Type
 from jetfold._graph.primitive import Nodes
-from jetfold._graph.size import measure
 from jetfold._graph.walk import ancestors
 
 _LONGEST_PARAMETER = 48
@@ -37,8 +36,6 @@ def _type(type: Type) -> str:
 def _parameter(value: object) -> str:
     if type(value) is tuple:
         text = f"({', '.join(map(_parameter, value))}{',' * (len(value) == 1)})"
-    elif type(value) is int:
-        text = str(value) if measure(value) == value else f"{measure(value)}*"
     elif type(value).__repr__ is object.__repr__:  # it would show an address
         text = type(value).__name__
     else:

@@ -1,10 +1,11 @@
 """Removing the markers that have done their work, so that equal computations merge."""
 
 from jetfold._autodiff.opaque import CUSTOM, operands
-from jetfold._graph import Node, Nodes, Results, ancestors, rewrite
+from jetfold._graph import Node, Nodes, Results, ancestors, graph_pass, rewrite
 from jetfold._primitives import MARKERS, PRECOMPUTED, VARIABLE, WEAK
 
 
+@graph_pass(removes={VARIABLE, WEAK})
 def drop_variables(outputs: Nodes) -> list[Node]:
     """`variable(x) = x`, once no staged transform is left. A level's hooks go with it."""
 
@@ -16,6 +17,7 @@ def drop_variables(outputs: Nodes) -> list[Node]:
     return rewrite(outputs, rule)
 
 
+@graph_pass(removes={*MARKERS, CUSTOM})
 def drop_markers(outputs: Nodes) -> list[Node]:
     """Every marker is its value, once no derivative is left to take."""
 

@@ -7,7 +7,16 @@ from typing import Any, Literal
 import torch
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Primitive, ancestors, axis_rules, rewrite, typical
+from jetfold._graph import (
+    Node,
+    Nodes,
+    Primitive,
+    ancestors,
+    axis_rules,
+    graph_pass,
+    rewrite,
+    typical,
+)
 
 Target = Literal["eager", "aten", "compiler"]
 """What code is for: running as it is, tracing into plain ATen, or tracing and then fusing."""
@@ -33,6 +42,7 @@ AFFINE = Primitive(
 """A contraction plus a bias along its last axis."""
 
 
+@graph_pass()
 def fuse_pairs(outputs: Nodes, target: Target) -> list[Node]:
     elementwise, compiled = target == "eager", target == "compiler"
     uses = Counter(arg for node in ancestors(outputs) for arg in node.args)

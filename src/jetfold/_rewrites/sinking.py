@@ -14,10 +14,12 @@ from jetfold._graph import (
     Summed,
     ancestors,
     axes_with,
+    graph_pass,
     rewrite,
 )
 
 
+@graph_pass()
 def sink_into_loops(outputs: Nodes) -> list[Node]:
     if not any(node.op is p.FROM_TILES for node in ancestors(outputs)):
         return list(outputs)

@@ -10,7 +10,16 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, ancestors, carry_over, is_batched, owner, typical
+from jetfold._graph import (
+    Node,
+    Nodes,
+    ancestors,
+    carry_over,
+    graph_pass,
+    is_batched,
+    owner,
+    typical,
+)
 
 _WIDE = 256 * 256
 """Entries. A smaller weight is cheap to read again, and its training step is faster unstacked."""
@@ -120,6 +129,7 @@ def _stack(vectors: Nodes, done: dict[Node, Any]) -> Node:
     return p.concat(pieces, 1)
 
 
+@graph_pass()
 def stack_products(outputs: Nodes) -> list[Node]:
     groups = _groups(outputs)
     # A gradient pairs the lanes of two stacks, so it sets the order in both.

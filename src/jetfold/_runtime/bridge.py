@@ -16,7 +16,8 @@ from jetfold._graph import Graph, Node, ancestors, leaf
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.backward import Backward, Flags, Inputs
 from jetfold._runtime.executable import Call, Executable
-from jetfold._runtime.residuals import Group, Resumed
+from jetfold._runtime.forward_pass import Resumed
+from jetfold._runtime.groups import Group
 from jetfold._schedule import order
 
 if TYPE_CHECKING:

@@ -15,7 +15,8 @@ from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.backward import all_finite, attach
 from jetfold._runtime.bridge import Bridge
 from jetfold._runtime.executable import Call, Compiler, Executable
-from jetfold._runtime.residuals import ForwardPass, groups, touched_by_kinks
+from jetfold._runtime.forward_pass import ForwardPass
+from jetfold._runtime.groups import groups, touched_by_kinks
 
 
 def compile_graph(

@@ -22,6 +22,7 @@ from jetfold._graph import (
     ancestors,
     carry_over,
     consumers,
+    graph_pass,
     is_batched,
     is_guarded,
     leaf,
@@ -65,6 +66,7 @@ def can_tile(nodes: Nodes) -> bool:
     return bool(symbols) and not any(map(is_guarded, symbols)) and all(x.op.pure for x in inside)
 
 
+@graph_pass()
 def cut(outputs: Nodes, make_loop: Callable[[Body], Any]) -> list[Node]:
     """The outputs, with each loop as one node that runs `make_loop(body)`."""
     nodes = ancestors(outputs)
