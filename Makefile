@@ -30,7 +30,7 @@ lint: $(VENV)/.dev
 operations: $(VENV)/.dev
 	$(BIN)/python tools/operations.py
 
-# Measures this commit, in up to 15 minutes on two cores, and resumes if it was stopped.
+# Measures this commit, for at most 12 minutes. Another run adds any rows that are missing.
 # Writes docs/results.md and its figure.
 results: $(VENV)/.dev
 	$(BIN)/python tools/results.py

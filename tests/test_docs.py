@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import jetfold
-from jetfold._cli import _parser
+from jetfold._cli import command_parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,7 +39,7 @@ def test_a_pages_commands_exist_and_take_their_flags(page):
     for line in "".join(blocks(page, "sh")).splitlines():
         program, *words = shlex.split(line, comments=True) or [None]
         if program == "jetfold":
-            assert _parser().parse_args(words).command == words[0]
+            assert command_parser().parse_args(words).command == words[0]
         elif program == "make":
             assert set(words) <= set(targets)
         elif program in ("python", "torchrun"):

@@ -1,34 +1,43 @@
 """Measure one commit on this machine, and write docs/results.md from what was saved.
 
-    python tools/results.py                     measure the parts that are missing; write the page
+    python tools/results.py                     measure the rows that are missing; write the page
     python tools/results.py --run hessian       measure only these parts, again if they are saved
-    python tools/results.py --render            only write the page, from the saved parts
+    python tools/results.py --render            only write the page, from the saved rows
     python tools/results.py --render 4b21431    the same for an earlier commit
 
-A part is one `jetfold bench` command, and is saved as build/results/COMMIT/PART.json. COMMIT is the
-last one that changed src, so work on the manual or the tests does not outdate a run.
+A part is one `jetfold bench` command. Each of its rows is saved as soon as it is measured, in
+build/results/COMMIT. COMMIT is the last one that changed src, so work on the manual or the tests
+does not outdate a run.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from jetfold._bench import markdown, registry, report
+from jetfold._bench.bench import contests_of, settings_of
+from jetfold._bench.environment import environment
 from jetfold._bench.outputs import write_atomically
 from jetfold._bench.plot import plot
-from jetfold._bench.results import OK, Cell, Environment, Results
+from jetfold._bench.results import OK, Cell, Environment, Results, as_json
+from jetfold._bench.runner import Runner
 from jetfold._bench.workload import JIT, Settings
+from jetfold._cli import command_parser
 
 ROOT = Path(__file__).resolve().parents[1]
+RUN_MINUTES = 11.5  # writing the page then brings a run to under twelve
+CALL_SECONDS = 90  # a cell fails if one call takes longer, compilation included
 
 
 class Section(NamedTuple):
@@ -40,7 +49,7 @@ class Section(NamedTuple):
     figure: str | None = None
 
 
-# The cells are chosen so that all parts take under 15 minutes on two cores. Most of that is the
+# The cells are chosen so that all parts fit one run on two cores. Most of that is the
 # peers' time on the operators, and compilation. JAX is left out even where it is installed.
 _OPERATORS = "--backend-filter autograd,torch.func,floor,jetfold"
 _SMALL = "--model-filter ppl_simple_reg,ppl_robust_reg,multiheadattn --num-iters 3"
@@ -109,6 +118,28 @@ METHOD = (
 )
 
 
+class Row(NamedTuple):
+    contest: registry.Contest
+    settings: Settings
+
+    @property
+    def name(self) -> str:
+        return f"{self.contest.workload.name} {self.contest.task}"
+
+    def file(self, commit: str) -> Path:
+        return ROOT / "build" / "results" / commit / f"{self.name.replace(' ', '-')}.json"
+
+
+class OutOfTime(BaseException):
+    """It can be raised anywhere, so like `KeyboardInterrupt` it must pass ordinary handlers."""
+
+
+def rows_of(parts: Iterable[str]) -> list[Row]:
+    """The rows of some parts, each given by its flags."""
+    commands = [command_parser().parse_args(["bench", *shlex.split(flags)]) for flags in parts]
+    return [Row(c, settings_of(options)) for options in commands for c in contests_of(options)]
+
+
 def all_parts() -> dict[str, str]:
     return {name: flags for section in SECTIONS for name, flags in section.parts.items()}
 
@@ -123,36 +154,38 @@ def source_commit() -> str:
     return git("log", "-1", "--format=%H", "--", "src")[:7]
 
 
-def part_file(commit: str, part: str) -> Path:
-    return ROOT / "build" / "results" / commit / f"{part}.json"
-
-
-def load(commit: str, part: str) -> Results | None:
-    """None unless the part has run to its end, and measured something."""
-    path = part_file(commit, part)
-    if not path.exists():
-        return None
+def load(path: Path) -> Results:
     saved = json.loads(path.read_bytes())
     cells = [Cell(**cell) for cell in saved["cells"]]
-    results = Results(saved["environment"], Settings(**saved["settings"]), cells)
-    return results if results.has_samples and not saved.get("partial") else None
+    return Results(saved["environment"], Settings(**saved["settings"]), cells)
 
 
-def measure(commit: str, parts: Iterable[str]) -> None:
-    """The compiler's cache starts empty, so that first calls do not depend on earlier runs."""
-    with tempfile.TemporaryDirectory(prefix="jetfold-results-") as cache:
-        variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "PYTHONPATH": str(ROOT / "src")}
-        for part in parts:
-            path, start = part_file(commit, part), time.monotonic()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            flags = [*shlex.split(all_parts()[part]), "--output", str(path)]
-            done = subprocess.run([sys.executable, "-m", "jetfold", "bench", *flags], env=variables)
-            if source_commit() != commit:
-                path.unlink(missing_ok=True)
-                sys.exit(f"src changed while the part {part} ran, so that part is discarded")
-            if done.returncode:
-                sys.exit(f"The part {part} did not finish. The parts before it are saved")
-            print(f"The part {part} took {time.monotonic() - start:.0f} s.\n", flush=True)
+@contextlib.contextmanager
+def for_at_most(minutes: float) -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise OutOfTime
+
+    previous = signal.signal(signal.SIGALRM, stop)
+    with contextlib.suppress(OutOfTime):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 60 * minutes)
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, previous)
+
+
+def measure(commit: str, rows: list[Row]) -> None:
+    for number, row in enumerate(rows, 1):
+        start = time.monotonic()
+        cells = Runner(row.settings, lambda _: None, time_limit=CALL_SECONDS).run(row.contest)
+        if source_commit() != commit:
+            sys.exit(f"src changed while {row.name} ran, so that row is discarded")
+        results = Results(environment(row.settings.device), row.settings, cells)
+        row.file(commit).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(row.file(commit), as_json(results).encode())
+        took = f"[{number}/{len(rows)}, {time.monotonic() - start:.0f} s]"
+        print(took, report.contest_report(cells), flush=True)
 
 
 def machine(environment: Environment, settings: Settings) -> str:
@@ -186,10 +219,16 @@ def verdict(cells: list[Cell], mode: str) -> str:
     )
 
 
-def section_blocks(section: Section, cells: list[Cell]) -> list[str]:
-    blocks = [f"## {section.title}\n", paragraph(section.text), report.table(cells)]
+def section_blocks(section: Section, commit: str, saved: dict[str, Results]) -> list[str]:
+    names = [row.name for row in rows_of(section.parts.values())]
+    cells = in_order(cell for name in names if name in saved for cell in saved[name].cells)
+    blocks = [f"## {section.title}\n", paragraph(section.text)]
+    blocks += [report.table(cells)] if cells else []
     blocks += [paragraph(verdict(cells, m)) for m in report.OURS if report.averages(cells, m)]
-    if section.figure:
+    if missing := [f"`{name}`" for name in names if name not in saved]:
+        blocks.append(paragraph(f"Not measured: {', '.join(missing)}."))
+    if section.figure and any(cell.samples for cell in cells):
+        plot(cells, f"{section.title}, at commit {commit}", ROOT / "docs" / section.figure)
         blocks.append(
             f"![Speed of each back end, relative to the fastest peer]({section.figure})\n"
         )
@@ -197,12 +236,13 @@ def section_blocks(section: Section, cells: list[Cell]) -> list[str]:
 
 
 def render(commit: str) -> None:
-    saved = {part: results for part in all_parts() if (results := load(commit, part))}
-    if missing := [part for part in all_parts() if part not in saved]:
-        sys.exit(f"These parts are not measured for {commit}: {' '.join(missing)}")
+    rows = rows_of(all_parts().values())
+    saved = {row.name: load(row.file(commit)) for row in rows if row.file(commit).exists()}
+    if not any(results.has_samples for results in saved.values()):
+        sys.exit(f"Nothing is measured for {commit}, so docs/results.md stays as it is")
     machines = {machine(results.environment, results.settings) for results in saved.values()}
     if len(machines) > 1:
-        sys.exit("The parts come from several machines:\n" + "\n".join(sorted(machines)))
+        sys.exit("The rows come from several machines:\n" + "\n".join(sorted(machines)))
     broken = [
         f"{cell.model} {cell.task} {cell.backend}: {cell.status}: {cell.reason}"
         for results in saved.values()
@@ -220,19 +260,21 @@ def render(commit: str) -> None:
         paragraph(METHOD),
     ]
     for section in SECTIONS:
-        cells = in_order(cell for part in section.parts for cell in saved[part].cells)
-        blocks += section_blocks(section, cells)
-        if section.figure:
-            plot(cells, f"{section.title}, at commit {commit}", ROOT / "docs" / section.figure)
+        blocks += section_blocks(section, commit, saved)
     commands = "".join(f"jetfold bench {flags}\n" for flags in all_parts().values())
     blocks += ["## Commands\n", f"```sh\n{commands}```\n"]
     write_atomically(ROOT / "docs" / "results.md", "\n".join(blocks).encode())
     print("Wrote docs/results.md.", *broken, sep="\n")
+    if missing := len(rows) - len(saved):
+        print(f"{missing} of its {len(rows)} rows are not measured. Another run will add them.")
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--minutes", type=float, default=RUN_MINUTES, help="stop measuring after this long"
     )
     add = parser.add_mutually_exclusive_group().add_argument
     add("--run", nargs="+", choices=all_parts(), metavar="PART", help="any of %(choices)s")
@@ -241,10 +283,15 @@ def main(arguments: list[str] | None = None) -> None:
 
     commit = options.render[:7] if options.render else source_commit()
     if options.render is None:
-        measure(commit, options.run or [part for part in all_parts() if not load(commit, part)])
+        rows = rows_of(all_parts()[part] for part in options.run or all_parts())
+        with for_at_most(options.minutes):
+            measure(commit, [row for row in rows if options.run or not row.file(commit).exists()])
     if options.run is None:
         render(commit)
 
 
 if __name__ == "__main__":
-    main()
+    # The compiler's cache starts empty, so that first calls do not depend on earlier runs.
+    with tempfile.TemporaryDirectory(prefix="jetfold-results-") as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        main()

@@ -106,7 +106,7 @@ def _add_compare_flags(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _parser() -> argparse.ArgumentParser:
+def command_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jetfold", description="Measure derivatives in PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
     for run, add_flags, purpose in (
@@ -122,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = command_parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every console can encode an arrow
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from jetfold._bench import registry
-from jetfold._cli import _parser
+from jetfold._cli import command_parser
 
 FLAGS = {
     "bench": {
@@ -40,7 +40,9 @@ FLAGS = {
 
 
 def test_flags_and_defaults_are_the_published_ones():
-    (commands,) = (a for a in _parser()._actions if isinstance(a, argparse._SubParsersAction))
+    (commands,) = (
+        a for a in command_parser()._actions if isinstance(a, argparse._SubParsersAction)
+    )
     found = {
         name: {" ".join(a.option_strings) or a.dest: a.default for a in parser._actions[1:]}
         for name, parser in commands.choices.items()

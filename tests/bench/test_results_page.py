@@ -1,18 +1,14 @@
-"""tools/results.py, with its parts made up or very small."""
+"""tools/results.py, with its rows made up."""
 
 import importlib.util
 import json
-import shlex
-import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
-from jetfold._bench import registry
-from jetfold._bench.environment import environment
-from jetfold._bench.results import Cell, Results, as_json
-from jetfold._bench.workload import Settings
-from jetfold._cli import _parser
+from jetfold._bench.results import FAILED, Cell
+from jetfold._bench.runner import Runner
 
 pytest.importorskip("matplotlib")
 
@@ -40,85 +36,97 @@ def commit(tool, name):
     tool.git(*settings, "commit", "-qm", name)
 
 
-def made_up(flags):
-    """What `jetfold bench` saves if each peer takes 2 s and jetfold 1 s."""
-    options = _parser().parse_args(["bench", *flags])
-    contests = registry.select(
-        registry.workloads(),
-        model_filter=options.model_filter,
-        task_filter=options.task_filter,
-        backend_filter=options.backend_filter,
-        slow=options.run_slow_tasks,
-        backward=options.backward,
-        jit=options.jit,
-    )
-    cells = [
-        Cell(c.workload.name, c.task, b, samples=[1.0 if "jetfold" in b else 2.0], first_call=9.0)
-        for c in contests
-        for b in c.backends
+def made_up(contest):
+    """The cells of a row in which each peer takes 2 s and jetfold 1 s."""
+    row = contest.workload.name, contest.task
+    return [
+        Cell(*row, backend, samples=[1.0 if "jetfold" in backend else 2.0], first_call=9.0)
+        for backend in contest.backends
     ]
-    return Results(environment("cpu"), Settings(), cells)
 
 
 @pytest.fixture
-def measured(tool, monkeypatch):
-    """The parts that the tool has run, in order."""
-    parts, run = [], subprocess.run
+def measured(monkeypatch):
+    """The rows that the tool has run, in order."""
+    names = []
 
-    def bench(command, **options):
-        if command[1:4] != ["-m", "jetfold", "bench"]:
-            return run(command, **options)
-        path = Path(command[-1])
-        path.write_text(as_json(made_up(command[4:])))
-        parts.append(path.stem)
-        return subprocess.CompletedProcess(command, 0)
+    def run(runner, contest):
+        names.append(f"{contest.workload.name} {contest.task}")
+        return made_up(contest)
 
-    monkeypatch.setattr(subprocess, "run", bench)
-    return parts
+    monkeypatch.setattr(Runner, "run", run)
+    return names
 
 
-def change(tool, part, **members):
-    path = tool.part_file(tool.source_commit(), part)
-    path.write_text(json.dumps(json.loads(path.read_text()) | members))
+def all_rows(tool):
+    return tool.rows_of(tool.all_parts().values())
+
+
+def page_of(tool):
+    return (tool.ROOT / "docs" / "results.md").read_text()
 
 
 def test_the_page_has_every_row_once_and_names_its_commit(tool, measured):
     tool.main([])
-    page = (tool.ROOT / "docs" / "results.md").read_text()
-    cells = [c for flags in tool.all_parts().values() for c in made_up(shlex.split(flags)).cells]
-    assert len({(c.model, c.task, c.backend) for c in cells}) == len(cells)
-    assert {page.count(f"| {c.model} | {c.task} |") for c in cells} == {1}
+    page = page_of(tool)
+    assert measured == [row.name for row in all_rows(tool)]
+    assert len(set(measured)) == len(measured)
+    assert {page.count(f"| {name.replace(' ', ' | ')} |") for name in measured} == {1}
     assert f"`{tool.git('rev-parse', 'HEAD')[:7]}`" in page
-    assert page.count("geometric mean is 2.00x") == len(tool.SECTIONS) + 2
+    assert page.count("geometric mean is 2.00x") == page.count("geometric mean is") > 5
+    assert "Not measured" not in page
     assert (tool.ROOT / "docs" / "operators.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_whole_suite_is_measured(tool):
-    cells = [c for flags in tool.all_parts().values() for c in made_up(shlex.split(flags)).cells]
-    assert [cell for cell in made_up([]).cells if cell not in cells] == []
+    suite = {row.name for row in tool.rows_of([""])}
+    assert suite - {row.name for row in all_rows(tool)} == set()
 
 
-def test_a_run_resumes_with_the_parts_that_did_not_finish(tool, measured):
-    tool.main(["--run", "hessian", "sparse"])
-    change(tool, "sparse", partial=True)
-    with pytest.raises(SystemExit, match=r"not measured for \w+: residuals .* sparse$"):
-        tool.main(["--render"])
-    assert not any((tool.ROOT / "docs").iterdir())
+def test_a_run_that_is_out_of_time_writes_its_rows_and_the_next_adds_the_rest(
+    tool, measured, monkeypatch
+):
+    first, second, *rest = [row.name for row in all_rows(tool)]
+    tool.measure(tool.source_commit(), all_rows(tool)[:1])
+    with monkeypatch.context() as slow:
+        slow.setattr(Runner, "run", lambda *_: time.sleep(600))
+        tool.main(["--minutes", "0.001"])
+    assert f"| {first.replace(' ', ' | ')} |" in page_of(tool)
+    assert f"Not measured: `{second}`" in page_of(tool)
 
     commit(tool, "docs/note")
     tool.main([])
-    assert measured[2:] == [part for part in tool.all_parts() if part != "hessian"]
+    assert measured == [first, second, *rest]
+
+
+def test_a_row_that_fails_costs_no_other(tool, monkeypatch, capsys):
+    first = all_rows(tool)[0].contest
+
+    def run(runner, contest):
+        if contest != first:
+            return made_up(contest)
+        return [Cell(c.model, c.task, c.backend, FAILED, "stopped") for c in made_up(contest)]
+
+    monkeypatch.setattr(Runner, "run", run)
+    tool.main([])
+    assert f"| {first.workload.name} | {first.task} | failed |" in page_of(tool)
+    assert "Not measured" not in page_of(tool)
+    assert f"{first.task} jetfold: failed: stopped" in capsys.readouterr().out
 
 
 def test_a_page_mixes_neither_machines_nor_commits(tool, measured):
-    tool.main(["--run", *tool.all_parts()])
-    change(tool, "large", environment=environment("cpu") | {"processor": "another"})
+    tool.main(["--run", "hessian", "sparse"])
+    path = all_rows(tool)[0].file(tool.source_commit())
+    saved = json.loads(path.read_text())
+    saved["environment"]["processor"] = "another"
+    path.write_text(json.dumps(saved))
     with pytest.raises(SystemExit, match="several machines"):
         tool.main(["--render"])
 
     commit(tool, "src/second")
-    with pytest.raises(SystemExit, match="not measured"):
+    with pytest.raises(SystemExit, match="Nothing is measured"):
         tool.main(["--render"])
+    assert not any((tool.ROOT / "docs").iterdir())
     (tool.ROOT / "src" / "third").touch()
     with pytest.raises(SystemExit, match="not committed"):
         tool.main([])

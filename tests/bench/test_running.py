@@ -9,7 +9,9 @@ import time
 
 import pytest
 
-from jetfold._bench import contender
+from jetfold._bench import contender, registry
+from jetfold._bench.runner import Runner
+from jetfold._bench.workload import Settings
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and POSIX signals")
 
@@ -52,6 +54,15 @@ def test_back_ends_share_weights_data_and_draws(measure, workload_file, tmp_path
         assert (name, label) == ("mine", task)
         assert float(mean) == pytest.approx((first + second) / 2)
         assert float(variance) == pytest.approx((first - second) ** 2 / 2)
+
+
+def test_a_cell_that_passes_its_time_limit_fails_alone(workload_file):
+    files = (workload_file(on_one_back_end("time.sleep(600)")),)
+    known = registry.workloads(files)
+    (contest,) = registry.select(known, task_filter="jvp", backend_filter="autograd,torch.func")
+    slow, other = Runner(Settings(num_iters=1), print, files, time_limit=5).run(contest)
+    assert (slow.status, slow.reason) == ("failed", "stopped after 5 s")
+    assert (other.status, len(other.samples)) == ("ok", 1)
 
 
 def test_back_ends_take_turns(measure, workload_file, tmp_path):

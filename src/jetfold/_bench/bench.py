@@ -76,15 +76,9 @@ def _close(files: Sequence[ResultsFile], results: Results) -> list[Path]:
     return kept
 
 
-def bench(options: Namespace) -> int:
-    known = registry.workloads(options.files)
-    if options.list:
-        model_filter = options.model_filter
-        _list(registry.filtered(known, model_filter) if model_filter else known.values())
-        return 0
-
-    contests = registry.select(
-        known,
+def contests_of(options: Namespace) -> list[registry.Contest]:
+    return registry.select(
+        registry.workloads(options.files),
         model_filter=options.model_filter,
         task_filter=options.task_filter,
         backend_filter=options.backend_filter,
@@ -92,10 +86,20 @@ def bench(options: Namespace) -> int:
         backward=options.backward,
         jit=options.jit,
     )
+
+
+def settings_of(options: Namespace) -> Settings:
     threads = options.num_threads or usable_cores()
-    settings = Settings(
-        options.size, _device(options.gpu), threads, options.num_iters, options.seed
-    )
+    return Settings(options.size, _device(options.gpu), threads, options.num_iters, options.seed)
+
+
+def bench(options: Namespace) -> int:
+    if options.list:
+        known, model_filter = registry.workloads(options.files), options.model_filter
+        _list(registry.filtered(known, model_filter) if model_filter else known.values())
+        return 0
+
+    contests, settings = contests_of(options), settings_of(options)
     progress = _Progress()
     profile = options.profile or options.trace is not None
     runner = Runner(settings, progress.step, tuple(options.files), profile, options.trace)

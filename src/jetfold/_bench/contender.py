@@ -3,7 +3,9 @@
 import contextlib
 import multiprocessing
 import signal
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
 
 from jetfold._bench import worker
 from jetfold._bench.memory import available_bytes
@@ -11,6 +13,9 @@ from jetfold._bench.results import FAILED, OK, OUT_OF_MEMORY, Cell
 
 if TYPE_CHECKING:  # Windows has no fork server
     from multiprocessing.context import ForkServerContext, SpawnContext
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 2
@@ -42,29 +47,34 @@ class Contender:
     def running(self) -> bool:
         return self.cell.status == OK
 
-    def ask(self, method: str, *arguments: object) -> Any:
+    def ask(
+        self, method: Callable[Concatenate[worker.Session, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R | None:
         """Calls a method of the worker's `Session`. Gives None if the cell has failed."""
         if not self.running:
             return None
         try:
-            self._pipe.send((method, arguments))
+            self._pipe.send((method, args, kwargs))
             status, answer = self._wait()
         except (EOFError, ConnectionError):
             status, answer = self._cause_of_death()
         if status == OK:
-            return answer
-        self.fail(status, answer)
+            return cast(R, answer)
+        self.fail(status, str(answer))
         return None
 
-    def _wait(self) -> tuple[str, Any]:
+    def _wait(self) -> tuple[str, object]:
+        deadline = time.monotonic() + self.job.time_limit
         while not self._pipe.poll(_POLL_SECONDS):
             if not self._process.is_alive() and not self._pipe.poll():  # a child holds the pipe
                 raise EOFError
+            if time.monotonic() > deadline:
+                return FAILED, f"stopped after {self.job.time_limit:g} s"
             # Left to the kernel, the machine may thrash for minutes or lose the whole container.
             available = available_bytes()
             if available < _RESERVE_BYTES:
                 return OUT_OF_MEMORY, f"stopped with {available / 1e6:.0f} MB left on the machine"
-        answer: tuple[str, Any] = self._pipe.recv()
+        answer: tuple[str, object] = self._pipe.recv()
         return answer
 
     def _cause_of_death(self) -> tuple[str, str]:

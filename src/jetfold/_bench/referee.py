@@ -9,7 +9,7 @@ import torch
 from jetfold._bench.agreement import relative_error
 from jetfold._bench.contender import Contender
 from jetfold._bench.results import MISMATCH
-from jetfold._bench.worker import Job
+from jetfold._bench.worker import Job, Session
 
 TOLERANCE, FLOAT64_TOLERANCE = 1e-3, 1e-6
 
@@ -68,7 +68,7 @@ class Referee:
             return None
         contender = Contender(job)
         try:
-            contender.ask("warm_up", path)
+            contender.ask(Session.warm_up, path)
         finally:
             contender.stop()
         if not contender.running:

@@ -1,6 +1,7 @@
 """Runs one contest: warm up, compare the results, then take turns."""
 
 import contextlib
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from jetfold._bench.contender import Contender
 from jetfold._bench.referee import Referee
 from jetfold._bench.registry import Contest
 from jetfold._bench.results import Cell
-from jetfold._bench.worker import Job
+from jetfold._bench.worker import Job, Session
 from jetfold._bench.workload import FLOOR, Settings, Workload
 
 
@@ -21,12 +22,13 @@ class Runner:
     files: tuple[Path, ...] = ()
     profile: bool = False
     trace_folder: Path | None = None
+    time_limit: float = math.inf
 
     def run(self, contest: Contest) -> list[Cell]:
         with contextlib.ExitStack() as stack:
-            contenders = []
+            contenders, row = [], (contest.workload.name, contest.task)
             for backend in contest.backends:
-                job = Job(self.files, contest.workload.name, contest.task, backend, self.settings)
+                job = Job(self.files, *row, backend, self.settings, self.time_limit)
                 contenders.append(Contender(job))
                 stack.callback(contenders[-1].stop)
             self._warm_up(contenders, contest.workload)
@@ -45,7 +47,7 @@ class Runner:
                 self.progress(f"warming up {contender.cell.backend}")
                 compared = len(comparable) > 1 and contender in comparable
                 saved = referee.result_file(contender.job) if compared else None
-                contender.cell.first_call = contender.ask("warm_up", saved)
+                contender.cell.first_call = contender.ask(Session.warm_up, saved)
                 if compared and contender.running:
                     referee.judge(contender)
 
@@ -54,17 +56,17 @@ class Runner:
         for turn in range(self.settings.num_iters):
             self.progress(f"round {turn + 1} of {self.settings.num_iters}")
             for contender in contenders:
-                if (seconds := contender.ask("sample")) is not None:
+                if (seconds := contender.ask(Session.sample)) is not None:
                     contender.cell.samples.append(seconds)
         for contender in contenders:
-            contender.cell.peak_bytes = contender.ask("peak_bytes")
+            contender.cell.peak_bytes = contender.ask(Session.peak_bytes)
 
     def _profile(self, contenders: Sequence[Contender]) -> None:
         for contender in contenders:
             cell = contender.cell
             self.progress(f"profiling {cell.backend}")
             trace = self.trace_file(cell.model, cell.task, cell.backend)
-            cell.kernels = contender.ask("profile", trace)
+            cell.kernels = contender.ask(Session.profile, trace)
 
     def trace_file(self, model: str, task: str, backend: str) -> Path | None:
         return self.trace_folder and self.trace_folder / f"{model}-{task}-{backend}.json"

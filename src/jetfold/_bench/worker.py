@@ -1,6 +1,7 @@
 """The process that runs one cell, so that its memory, its caches and its crashes are its own."""
 
 import contextlib
+import math
 import os
 import random
 import signal
@@ -22,19 +23,20 @@ from jetfold._bench.memory import PeakMeter
 from jetfold._bench.results import FAILED, OK, OUT_OF_MEMORY, OUTSIDE_KERNELS, Kernel
 from jetfold._bench.workload import JIT, Settings, synchronize
 
-SHORTEST_SAMPLE = (
-    0.1  # seconds; a shorter call is repeated, so that the change of turn is lost in it
-)
+SHORTEST_SAMPLE = 0.1  # seconds; a shorter call is repeated, to outweigh the change of turn
 _MOST_PROFILED_CALLS = 10  # a short call is averaged, but reading many events back is slow
 
 
 @dataclass(frozen=True)
 class Job:
+    """`time_limit` is the seconds that any one request, such as the warm-up, may take."""
+
     files: tuple[Path, ...]
     model: str
     task: str
     backend: str
     settings: Settings
+    time_limit: float = math.inf
     float64: bool = False
 
 
@@ -128,15 +130,15 @@ def _set_up_process(settings: Settings) -> None:
 
 
 def serve(pipe: Connection, job: Job) -> None:
-    """Answers each `(method, arguments)` with `(OK, value)`, and stops at the first failure."""
+    """Answers each `(method, args, kwargs)` with `(OK, value)`, and stops at the first failure."""
     session = None
     with contextlib.suppress(EOFError, ConnectionError):  # the runner is done, or gone
         _set_up_process(job.settings)
         while True:
-            method, arguments = pipe.recv()
+            method, args, kwargs = pipe.recv()
             try:
                 session = session or Session(job)
-                answer = getattr(session, method)(*arguments)
+                answer = method(session, *args, **kwargs)
             except Exception as error:
                 pipe.send((_status_of(error), describe(error)))
                 return

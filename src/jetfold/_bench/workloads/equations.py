@@ -66,7 +66,7 @@ def _navier_stokes(F: Library, f: Field, x: Array) -> tuple[Array, ...]:
     """Steady flow in the plane, f = (u, v, p): (u·∇)u + ∇p - ν Δu, and ∇·u."""
     flow, slope, curvature = f(x), F.jacrev(f)(x), F.hessian(f)(x)
 
-    def momentum(i: int) -> Any:
+    def momentum(i: int) -> Array:
         advection = flow[0] * slope[i, 0] + flow[1] * slope[i, 1]
         return advection + slope[2, i] - VISCOSITY * (curvature[i, 0, 0] + curvature[i, 1, 1])
 
