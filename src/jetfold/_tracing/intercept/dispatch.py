@@ -11,6 +11,7 @@ from jetfold._errors import unsupported, user_line
 from jetfold._lowerings.registry import DECOMPOSITIONS, LOWERINGS
 from jetfold._tracing.aliasing.captured import is_shared
 from jetfold._tracing.aliasing.mutation import mutate, rebind
+from jetfold._tracing.intercept import collectives
 from jetfold._tracing.intercept.changing_scalars import SPELLINGS
 from jetfold._tracing.placeholder import placeholder
 from jetfold._tracing.random.draws import draw
@@ -48,6 +49,10 @@ def _routes(op: Any) -> list[Route]:
     """The ways to record an operation, best first. Each may decline."""
     if op in _SPECIAL:
         return [_SPECIAL[op]]
+    if op.namespace == collectives.IN_PLACE:
+        return [_collective_in_place]
+    if op.namespace in collectives.FUNCTIONAL:
+        return [_mutate if _torch.schema(op).is_mutable else _functional_collective]
     routes: list[Route] = []
     schema = _torch.schema(op)
     composite = _torch.composite_kernel(op) is not None
@@ -106,6 +111,14 @@ def _draw(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any
     return draw(recorder.trace, op, args, kwargs)
 
 
+def _collective_in_place(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return collectives.in_place(recorder.trace, op, args, kwargs)
+
+
+def _functional_collective(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return _torch.redispatch(recorder, collectives.functional, (recorder.trace, op, args), {})
+
+
 def _fall_back(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op.is_view:  # the fallback would copy, and so lose writes
         return NotImplemented
@@ -126,6 +139,8 @@ def _run_now(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> 
 
     args, kwargs = real(args), {name: real(x) for name, x in kwargs.items()}
     if op.namespace == "profiler":
+        if args and isinstance(args[0], str):
+            collectives.refuse_wrapper(args[0])
         return op(*args, **kwargs)
     with _torch.Suspended():
         return op(*args, **kwargs)
