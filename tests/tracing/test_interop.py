@@ -215,3 +215,40 @@ def test_a_function_mode_inside_the_function_sees_its_operators():
 
     assert_close(jetfold.grad(f)(torch.zeros(2)), torch.full((2,), 3.0))
     assert seen == ["mul", "add", "sum"]
+
+
+def test_torchscript_sees_requires_grad_and_takes_gradients():
+    @torch.jit.script
+    def gate(x):
+        return torch.sigmoid(x) if x.requires_grad else (x > 0).to(x.dtype)
+
+    @torch.jit.script
+    def forces(positions):
+        positions.requires_grad_(True)
+        (slope,) = torch.autograd.grad([(positions**4).sum()], [positions], create_graph=True)
+        assert slope is not None
+        return -slope
+
+    x = randn(3)
+    assert_close(jetfold.grad(lambda p: gate(p).sum())(x), x.sigmoid() * (1 - x.sigmoid()))
+    assert_close(jetfold.jacrev(forces)(x), torch.diag(-12 * x**2))
+    assert_close(jetfold.vmap(forces)(x), -4 * x**3)
+
+
+def test_torchscript_cannot_trace_a_transform():
+    with pytest.raises(jetfold.UnsupportedError, match="make_fx"):
+        torch.jit.trace(lambda x: jetfold.vmap(torch.sin)(x), randn(3))
+
+
+@pytest.mark.parametrize("out_dims", [0, 1])
+def test_enable_grad_under_no_grad_keeps_only_its_own_terms(out_dims):
+    weight, xs = randn(2).requires_grad_(), randn(3, 2)
+
+    def f(x):
+        constant = weight.sin()
+        with torch.enable_grad():
+            return constant * weight * x
+
+    with torch.no_grad():
+        terms = jetfold.vmap(f, out_dims=out_dims)(xs)
+    assert_close(torch.autograd.grad(terms.sum(), weight)[0], weight.sin() * xs.sum(0))

@@ -34,6 +34,8 @@ class Recorded(NamedTuple):
     spec: Any
     value: Any
     aux: Any
+    changed: dict[int, int]
+    """By position, the last value of each variable that the function has changed in place."""
 
     def stage(
         self,
@@ -115,9 +117,9 @@ def record(
             ),
             (value, aux),
         )
-    return Recorded(
-        level.sources, [ref.meta.type for ref in refs], outputs, types, spec, value, aux
-    )
+    inputs = [ref.meta.type for ref in refs]
+    changed = {i: ref.value for i, ref in enumerate(refs) if ref.version}
+    return Recorded(level.sources, inputs, outputs, types, spec, value, aux, changed)
 
 
 def _record_call(
@@ -196,10 +198,33 @@ def jvp(
                 "jvp(f, primals, tangents, strict=True): The output of f is independent of the "
                 "inputs. This is not allowed with strict=True."
             )
-        result = (recorded.value, unflatten(recorded.push(trace, vectors), recorded.spec))
+        changed = {
+            i: value
+            for i, value in recorded.changed.items()
+            if _follows(trace, vectors[i], leaves[i], value)
+        }
+        outputs, count = [*recorded.outputs, *changed.values()], len(recorded.outputs)
+        types = [*recorded.types, *(recorded.inputs[i] for i in changed)]
+        pushed = recorded._replace(outputs=outputs, types=types).push(trace, vectors)
+        for i, tangent in zip(changed, pushed[count:], strict=True):
+            write(trace, trace.ref(vectors[i]), trace.value_of(tangent))
+        result = (recorded.value, unflatten(pushed[:count], recorded.spec))
         return (*result, recorded.aux) if has_aux else result
 
     return traced(body)
+
+
+def _follows(trace: Trace, tangent: Tensor, primal: Tensor, value: int) -> bool:
+    """Whether a tangent changes along with its primal, which has been given a new value.
+
+    As in `torch.func`, that takes a tangent with the primal's layout, which can be written to.
+    """
+    ref, own = trace.ref(tangent), trace.ref(primal)
+    root = ref.root or ref
+    if ref.meta is not own.meta or root is (own.root or own):
+        return False
+    mapped = trace.flags[value] & trace.mapping & ~root.levels
+    return not mapped and not (tangent.is_leaf and tangent.requires_grad)
 
 
 def _jacobian(

@@ -105,9 +105,15 @@ def vmap(
             )
 
         results = zip(traced(body), layout[1], strict=True)
-        return unflatten([y.movedim(0, d).contiguous() if d else y for y, d in results], layout[0])
+        return unflatten([_moved(y, d) if d else y for y, d in results], layout[0])
 
     return mapped
+
+
+def _moved(result: Tensor, dim: int) -> Tensor:
+    """A result keeps the graph that `enable_grad` inside the function has given it."""
+    with torch.set_grad_enabled(torch.is_grad_enabled() or not _torch.is_tracing()):
+        return result.movedim(0, dim).contiguous()
 
 
 def _mapped_inputs(args: tuple[Any, ...], in_dims: Any) -> tuple[list[Any], Any, list[int | None]]:

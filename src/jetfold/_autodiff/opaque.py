@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _torch
+from jetfold._autodiff import absence
 from jetfold._graph import Node, Nodes, Primitive, Shape, Tangents, Type
 from jetfold._primitives import all_mapped, sum_
 
@@ -102,14 +103,16 @@ def _run(
     shapes: tuple[Shape, ...],
     kinds: tuple[tuple[torch.dtype, torch.device], ...],
 ) -> list[Tensor]:
-    results = [
-        torch.empty(shape, dtype=dtype, device=device)
-        for shape, (dtype, device) in zip(shapes, kinds, strict=True)
-    ]
-    if any(result.numel() for result in results):
-        with _torch.ordinary_dispatch(), torch.no_grad():
-            for result, value in zip(results, call(*args), strict=True):
-                result.copy_(value)  # a copy, because a rule may return its argument
+    with _torch.ordinary_dispatch(), torch.no_grad():
+        results = [
+            torch.empty(shape, dtype=dtype, device=device)
+            for shape, (dtype, device) in zip(shapes, kinds, strict=True)
+        ]
+        if any(result.numel() for result in results):
+            # The call may use autograd, which refuses a tensor that was made in inference mode.
+            given = [x.clone() if x.is_inference() and x.numel() else x for x in args]
+            for result, value in zip(results, call(*map(absence.load, given)), strict=True):
+                absence.store(value, result)  # a copy, because a rule may return its argument
     return results
 
 

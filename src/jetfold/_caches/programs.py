@@ -101,7 +101,14 @@ def traced(body: Callable[[Trace], Any]) -> Any:
     trace = _torch.state.trace
     if trace is not None:
         return body(trace)
-    session = Session(new_trace(), body)
+    session = Session(trace := new_trace(), body)
+    if trace.differentiable and not torch.is_grad_enabled():  # the function has used `enable_grad`
+        with torch.enable_grad():
+            return _finish(session)
+    return _finish(session)
+
+
+def _finish(session: Session) -> Any:
     job = session.job
     if session.targets:
         job = job._replace(tensors=session.protected(job.tensors, session.targets))

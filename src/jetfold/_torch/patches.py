@@ -58,7 +58,7 @@ class _Native(threading.local):
 _native = _Native()
 
 
-def _interpret(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _script_arguments(script: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
     given = [script.owner, *args] if isinstance(script, _C.ScriptMethod) else list(args)
     for argument in script.schema.arguments[len(given) :]:
         if argument.name not in kwargs and not argument.has_default_value():
@@ -66,7 +66,12 @@ def _interpret(script: Any, /, *args: Any, **kwargs: Any) -> Any:
         given.append(kwargs.pop(argument.name, argument.default_value))
     if kwargs or len(given) > len(script.schema.arguments):
         raise RuntimeError(f"{script.name}() got arguments that it does not take")
-    return _interpret_graph(script.inlined_graph, tuple(given))
+    return tuple(given)
+
+
+def _is_native(schema: torch.FunctionSchema) -> bool:
+    """Whether a method belongs to a class that is written in C++, and so has no graph."""
+    return str(schema.arguments[0].type).startswith("__torch__.torch.classes.")
 
 
 def _can_be_traced(cls: type) -> bool:
@@ -81,10 +86,12 @@ class Patches:
     `function(trace, cls, ...)` replaces a custom Function's `apply`.
     `subclass(tensor, cls)` gives a traced view of another class, and serves every way to make one.
     TorchScript runs unoptimised: its differentiable subgraphs would detach their inputs.
+    `reroute(graph)` first replaces its calls of autograd.
     """
 
     transforms: tuple[Callable[..., Any], ...]
     function: Callable[..., Any]
+    reroute: Callable[[torch.Graph], None]
     subclass: Callable[[torch.Tensor, type], torch.Tensor]
 
     def __init__(self) -> None:
@@ -92,11 +99,9 @@ class Patches:
         self._apply: Any = classmethod(
             lambda cls, /, *args, **kwargs: self._function(cls, args, kwargs)
         )
-        self._constructors: tuple[Callable[..., Any], ...] = (
-            self._as_subclass,
-            self._make_subclass,
-            self._new,
-            self._parameter,
+        self._methods: tuple[Callable[..., Any], ...] = (
+            *(self._interpret, self._interpret),
+            *(self._as_subclass, self._make_subclass, self._new, self._parameter),
         )
         self._originals: list[Callable[..., Any]] = []
         self._own: list[object] = []
@@ -107,12 +112,19 @@ class Patches:
         def replacement(*args: Any, **kwargs: Any) -> Any:
             in_rule = index < len(self.transforms) and state.stand_ins is not None
             if state.trace is not None or in_rule:
-                handler = (*self.transforms, _interpret, _interpret, *self._constructors)[index]
+                handler = (*self.transforms, *self._methods)[index]
                 if (result := handler(*args, **kwargs)) is not NotImplemented:
                     return result
             return self._originals[index](*args, **kwargs)
 
         return staticmethod(replacement) if _PLACES[index][1] in _STATIC else replacement
+
+    def _interpret(self, script: Any, /, *args: object, **kwargs: object) -> Any:
+        if isinstance(script, _C.ScriptMethod) and _is_native(script.schema):
+            return NotImplemented
+        graph = script.inlined_graph  # a copy
+        self.reroute(graph)
+        return _interpret_graph(graph, _script_arguments(script, args, kwargs))
 
     def _as_subclass(self, tensor: torch.Tensor, cls: type) -> Any:
         if tensor.layout is not torch.strided or not _can_be_traced(cls):

@@ -34,6 +34,7 @@ def _switch_in_forward(trace: Trace, enabled: bool) -> None:
 def _begin_tracking(trace: Trace) -> None:
     """From here on results join PyTorch's autograd. What was computed so far is a constant."""
     trace.differentiable = True
+    trace.unrepeatable("it switches gradients on under no_grad")
     tracked = {value for value, tensor in trace.tensors.items() if tensor.requires_grad}
     for value in range(len(trace.flags)):
         step, operands = trace.values.producer(value)[0]

@@ -20,7 +20,7 @@ from jetfold._tracing.trace import Trace, index_lowerings
 @functools.cache
 def _prepare() -> tuple[Any, Any]:
     """The two modes. The first trace loads them and the rules, so `import jetfold` stays quick."""
-    from jetfold._tracing.intercept import dispatch, functions
+    from jetfold._tracing.intercept import dispatch, functions, scripts
     from jetfold._tracing.user_rules import custom
 
     _lowerings.load()
@@ -28,6 +28,7 @@ def _prepare() -> tuple[Any, Any]:
     subclasses.install()
     functions.find_short_cuts()
     _torch.patched.function = custom.apply_function
+    _torch.patched.reroute = scripts.reroute
     return functions.Interceptor, dispatch.Recorder
 
 
@@ -50,6 +51,9 @@ class Session:
         if _torch.is_inside_func():
             what = "being called inside a transform of torch.func"
             raise unsupported(what, "Use jetfold's transform for the outer one too.")
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            remedy = "Trace with jetfold.make_fx, and give its module to TorchScript."
+            raise unsupported("torch.jit.trace of a transform", remedy)
         caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # its cache would keep placeholders
         try:

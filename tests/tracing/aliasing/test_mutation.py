@@ -227,3 +227,15 @@ def test_random_writes_through_random_views(seed):
         return total + buffers[0] * buffers[1]
 
     check(f, second=False)
+
+
+def test_out_resizes_an_empty_tensor_from_outside():
+    x, buffer = randn(3), randn(0)
+    jetfold.functionalize(lambda x, out: torch.exp(x, out=out))(x, buffer)
+    assert_close(buffer, x.exp())
+
+
+def test_a_tangent_follows_a_primal_that_is_changed_in_place():
+    state, tangent = torch.ones(()), torch.ones(())
+    slopes = [jetfold.jvp(lambda x: x.mul_(2), (state,), (tangent,))[1].item() for _ in range(3)]
+    assert slopes == [2, 4, 8]

@@ -198,3 +198,15 @@ def test_vmap_over_the_backward_pass_of_an_earlier_result():
 def test_backward_inside_a_transform_names_a_remedy():
     with pytest.raises(jetfold.UnsupportedError, match=r"test_autograd.py:\d+\). Use jetfold.grad"):
         jetfold.grad(lambda x: x.sum().backward())(randn(3))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_path_that_lies_partly_outside_the_transform(create_graph):
+    x, vector = randn(3).requires_grad_(), randn(3)
+    cubes = x**3
+    pull = lambda v: torch.autograd.grad(cubes * x, x, v, True, create_graph)[0]
+    if create_graph:
+        slope = jetfold.functionalize(pull)(vector)
+        assert_close(torch.autograd.grad(slope.sum(), x)[0], 12 * x**2 * vector)
+    else:
+        assert_close(jetfold.vmap(pull)(torch.eye(3).double()), torch.diag(4 * x**3))

@@ -197,3 +197,27 @@ def test_a_backward_with_too_few_results_raises():
 def test_a_backward_that_gives_zeros_has_a_zero_forward_mode():
     f = function(sine, lambda ctx, g: torch.zeros_like(g))
     assert not jetfold.jacfwd(f)(randn(3)).any()
+
+
+class ExpAndRoot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(exp := x.exp(), root := x.sqrt())
+        return exp, root
+
+    @staticmethod
+    def backward(ctx, by_exp, by_root):
+        exp, root = ctx.saved_tensors
+        total = 0 if by_exp is None else by_exp * exp
+        return total if by_root is None else total + by_root / (2 * root)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_an_unused_result_has_no_gradient_at_second_order(inference):
+    f, zeros = lambda x: ExpAndRoot.apply(x)[0], torch.zeros(2, dtype=torch.float64)
+    for _ in range(2):
+        f = jetfold.grad(f)
+        with torch.inference_mode(inference):
+            assert_close(f(zeros[0]), zeros[0] + 1)
+            assert_close(jetfold.vmap(f)(zeros), zeros + 1)

@@ -136,6 +136,17 @@ class Outside:
                         trace.tensors[value] = old.clone()
                     trace.values.forget_aliases(storage)
 
+    def resize(
+        self, tensor: Tensor, shape: tuple[int, ...], memory_format: torch.memory_format
+    ) -> None:
+        """`tensor.resize_(shape)`, at once."""
+        self.trace.unrepeatable("it resizes a tensor from outside")
+        self.forget(tensor)
+        self.snapshot(tensor)
+        self.originals = {ref: x for ref, x in self.originals.items() if x is not tensor}
+        with _torch.Suspended(), _torch.Unobserved(), _torch.ordinary_dispatch():
+            tensor.resize_(shape, memory_format=memory_format)
+
     def replace_data(self, tensor: Tensor, new: Tensor) -> None:
         """`tensor.data = new`, at once. Earlier views of the tensor keep the old memory."""
         value = self.trace.value(new, "assigning to the .data of a tensor from outside")

@@ -17,7 +17,7 @@ from jetfold._lowerings.movement.view_copies import overwrite
 from jetfold._lowerings.registry import decomposition
 from jetfold._tracing.aliasing.mutation import rebind
 from jetfold._tracing.aliasing.views import Ref, overlaps
-from jetfold._tracing.placeholder import placeholder
+from jetfold._tracing.placeholder import Placeholder, placeholder
 from jetfold._tracing.tape import Input, Mark, Meta, dense
 
 aten = torch.ops.aten
@@ -113,6 +113,9 @@ def _as_strided_scatter(
 def _resize(x: Tensor, shape: Shape, *, memory_format: Any) -> Tensor:
     """Within its memory a tensor stays a view. Beyond that it moves, and gains zeros."""
     if shape == x.shape and memory_format is None:
+        return x
+    if not isinstance(x, Placeholder):
+        _torch.state.trace.outside.resize(x, shape, memory_format)
         return x
     with _torch.Suspended():
         strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()

@@ -15,7 +15,6 @@ from jetfold._graph import Node, Type
 from jetfold._tracing import tape
 from jetfold._tracing.batches import sample, stack
 from jetfold._tracing.intercept.fallback import Autograd
-from jetfold._tracing.placeholder import Placeholder
 from jetfold._tracing.signature import Signature
 from jetfold._tracing.tape import Staged, Step
 from jetfold._tracing.trace import Trace
@@ -48,27 +47,28 @@ def autograd_grad(
             raise RuntimeError(f"Mismatch in shape: grad_output[{i}] and output[{i}] differ")
         vectors[i] = torch.ones_like(y) if vector is None else vector.to(y.dtype)
     cts = [trace.value_of(vector) for vector in vectors]
-    if all(not isinstance(y, Placeholder) for y in outputs):
-        first = _outside_graph(trace, outputs, inputs, cts, create_graph)
-        used = [True] * len(inputs)
-    else:
-        ys, xs = [trace.value_of(y) for y in outputs], [trace.value_of(x) for x in inputs]
-        reached = upstream(trace, ys, min(xs))
-        _reject_outside_paths(trace, ys, inputs)
-        used = [x in reached for x in xs]
-        if not all(used) and not (allow_unused or materialize_grads):
-            raise RuntimeError(
-                "One of the differentiated Tensors appears to not have been used in the graph. "
-                "Set allow_unused=True if this is the desired behavior."
-            )
-        operands = (*ys, *xs, *cts)
-        first = trace.record(
-            Staged(PULL, len(ys), len(xs), len(xs)), operands, trace.flags_of(operands)
+    ys, xs = [trace.value_of(y) for y in outputs], [trace.value_of(x) for x in inputs]
+    real = [trace.outside.originals.get(trace.ref(x)) for x in inputs]
+    entrances, behind = _outside_paths(trace, ys, real)
+    reached = upstream(trace, ys, min(xs))
+    used = [x in reached or i in behind for i, x in enumerate(xs)]
+    if not all(used) and not (allow_unused or materialize_grads):
+        raise RuntimeError(
+            "One of the differentiated Tensors appears to not have been used in the graph. "
+            "Set allow_unused=True if this is the desired behavior."
         )
+    operands, count = (*ys, *xs, *entrances, *cts), len(xs) + len(entrances)
+    first = trace.record(Staged(PULL, len(ys), count, count), operands, trace.flags_of(operands))
+    values = list(range(first, first + count))
+    if entrances:
+        pulled = dict(zip(entrances, values[len(xs) :], strict=True))
+        rest = _pull_outside(trace, pulled, list(behind.values()), create_graph)
+        for i, value in zip(behind, rest, strict=True):
+            values[i] = trace.record(_SUM, (values[i], value), trace.flags_of((values[i], value)))
     # What a custom `forward` computes keeps its derivatives, and so does a gradient there.
     with torch.set_grad_enabled(create_graph or trace.autograd != tape.AUTOGRAD):
         return tuple(
-            trace.result(first + i, tape.dense(trace.ref(x).meta.type))
+            trace.result(values[i], tape.dense(trace.ref(x).meta.type))
             if use or materialize_grads
             else None
             for i, (x, use) in enumerate(zip(inputs, used, strict=True))
@@ -109,25 +109,39 @@ def upstream(trace: Trace, values: Sequence[int], since: int) -> set[int]:
     return seen
 
 
-def _reject_outside_paths(trace: Trace, outputs: Sequence[int], inputs: Sequence[Tensor]) -> None:
-    """The tape cannot see a path from an input that was recorded before the transform began."""
-    real = [x for x in inputs if not isinstance(x, Placeholder) and x.requires_grad]
+def _outside_paths(
+    trace: Trace, outputs: Sequence[int], inputs: Sequence[Tensor | None]
+) -> tuple[list[int], dict[int, Tensor]]:
+    """The paths to real inputs through a graph that PyTorch recorded before the transform began.
+
+    Gives the tape's values at which they enter that graph, and the inputs behind them by position.
+    """
+    real = {i: x for i, x in enumerate(inputs) if x is not None and x.requires_grad}
     derived = {v: x.grad_fn for v, x in trace.tensors.items() if real and x.grad_fn is not None}
     if not derived:
-        return
+        return [], {}
     with _torch.Suspended(), _torch.ordinary_dispatch(), torch.enable_grad():
-        targets = {torch.autograd.graph.get_gradient_edge(x).node for x in real}
-    reached = upstream(trace, outputs, 0)
-    pending = [n for v, x in derived.items() if v in reached for n, _ in x.next_functions]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if node in targets:
-            what = "torch.autograd.grad through a tensor that was computed outside the transform"
-            raise unsupported(what, "Compute that tensor inside the function.")
-        following = {n for n, _ in getattr(node, "next_functions", ())} - seen
-        seen |= following
-        pending += following
+        edges = {i: tuple(torch.autograd.graph.get_gradient_edge(x)[:2]) for i, x in real.items()}
+    entrances, behind = [], {}
+    for value in sorted(derived.keys() & upstream(trace, outputs, 0)):
+        seen: set[tuple[object, int]] = set()
+        pending = [derived[value]]
+        while pending:
+            following = set(getattr(pending.pop(), "next_functions", ())) - seen
+            seen |= following
+            pending += (node for node, _ in following)
+        if found := {i: real[i] for i, edge in edges.items() if edge in seen}:
+            entrances.append(value)
+            behind.update(found)
+    return entrances, behind
+
+
+class _Sum(Step):
+    def lower(self, operands: Sequence[Node], name: int) -> Sequence[Node]:
+        return [operands[0] + operands[1]]
+
+
+_SUM = _Sum()
 
 
 @dataclass(frozen=True)
@@ -154,10 +168,28 @@ class _OutsideGraph(Step):
         return gradients
 
 
-def _outside_graph(trace: Trace, outputs: Any, inputs: Any, cts: Any, create_graph: bool) -> int:
-    if create_graph or trace.once:
-        what = "torch.autograd.grad, with create_graph or jit, of a result computed outside"
-        raise unsupported(what, "Compute that result inside the function, or use jetfold.vjp.")
-    kinds = tuple(trace.ref(x).meta.type for x in inputs)
-    step = _OutsideGraph(kinds, len(kinds), Autograd("torch.autograd.grad", user_line()))
-    return trace.record(step, (handle(trace, (outputs, inputs)), *cts), trace.flags_of(cts))
+def _pull_outside(
+    trace: Trace, cotangents: dict[int, int], inputs: Sequence[Tensor], create_graph: bool
+) -> Sequence[int]:
+    """The gradients of real inputs, given the cotangents of some of the tape's own inputs."""
+    what = "torch.autograd.grad through a tensor that was computed outside the transform"
+    remedy = "Compute that tensor inside the function."
+    if trace.once or trace.flags_of(list(cotangents)) & trace.mapping:
+        raise unsupported(what, remedy)
+    trace.unrepeatable("torch.autograd.grad passes through a tensor that was computed outside")
+    outputs, cts = [trace.tensors[value] for value in cotangents], tuple(cotangents.values())
+    if not create_graph:
+        kinds = tuple(trace.ref(x).meta.type for x in inputs)
+        step = _OutsideGraph(kinds, len(kinds), Autograd("torch.autograd.grad", user_line()))
+        first = trace.record(step, (handle(trace, (outputs, inputs)), *cts), trace.flags_of(cts))
+        return range(first, first + len(inputs))
+    if trace.flags_of(cts) & (trace.mapping | trace.reverse | trace.forward) & ~tape.AUTOGRAD:
+        raise unsupported(f"{what}, with create_graph under vmap or a derivative", remedy)
+    # The gradients depend on all that lies behind the outside graph, which the tape cannot name.
+    # So they are computed now, with a graph of PyTorch's, and join the tape as inputs.
+    tensors, numbers = list(trace.tensors.values()), tuple(trace.numbers.values())
+    job = tape.Job(tape.Tape(tuple(trace.entries), cts), tensors, numbers, trace.size)
+    with _torch.Suspended(), _torch.ordinary_dispatch(), torch.enable_grad():
+        gradients = torch.autograd.grad(outputs, inputs, trace.run(job), create_graph=True)
+    with _torch.Unobserved():
+        return [trace.input(gradient).value for gradient in gradients]
