@@ -1,11 +1,12 @@
 import gc
+import logging
 import uuid
 
 import pytest
 import torch
 
 import jetfold
-from jetfold._backends.inductor import disk_cache
+from jetfold._backends.inductor import fingerprint, private
 from jetfold._graph import pipeline, size
 
 pipeline.verifying = True
@@ -17,11 +18,24 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def own_shelf(monkeypatch, tmp_path_factory):
-    """A test finds only the compiled programs that it has kept itself."""
-    folder = tmp_path_factory.getbasetemp() / uuid.uuid4().hex
-    monkeypatch.setattr(disk_cache, "_path", lambda key: folder / key)
-    return folder
+def own_records(monkeypatch):
+    """A test finds only the records that it has written itself. Kernels are shared."""
+    source = uuid.uuid4().hex
+    monkeypatch.setattr(fingerprint, "of_source", lambda: source)
+
+
+@pytest.fixture
+def compilations(caplog):
+    """`compilations()` gives the message of each run of Inductor so far."""
+    caplog.set_level(logging.INFO, "jetfold.compile")
+    wanted = ("jetfold.compile", logging.INFO)
+    return lambda: [x.getMessage() for x in caplog.records if (x.name, x.levelno) == wanted]
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """`jit` runs the graph that it would hand to Inductor, one ATen operation at a time."""
+    monkeypatch.setattr(private, "inductor_compile", lambda module, *_: module)
 
 
 @pytest.fixture(autouse=True)

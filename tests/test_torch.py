@@ -271,21 +271,21 @@ def test_a_traced_graph_keeps_its_assertions(fake):
         module(-torch.ones(2))
 
 
-def test_inductor_compiles_a_graph_on_its_own():
-    if not private.has_cpp_compiler():
+def test_inductor_compiles_a_graph_on_its_own(tmp_path):
+    if private.cpp_compiler() is None:
         pytest.skip("no C++ compiler")
     x = torch.ones(2, 2)
-    compiled = private.inductor_compile(private.to_fx(lambda t: (t @ t,), (x,)), [x])
+    compiled = private.inductor_compile(private.to_fx(lambda t: (t @ t,), (x,)), [x], tmp_path)
     assert_close(compiled(x)[0], x @ x)
 
 
-def test_threads_start_once_for_many_sums_beside_a_short_axis(threads):
+def test_threads_start_once_for_many_sums_beside_a_short_axis(threads, tmp_path):
     from torch._inductor.utils import run_and_get_code
 
     threads(2)
     x = torch.randn(500, 20, 6)
     module = private.to_fx(lambda t: (t.sin().sum(1),), (x,))
-    compiled, (code,) = run_and_get_code(private.inductor_compile, module, [x])
+    compiled, (code,) = run_and_get_code(private.inductor_compile, module, [x], tmp_path)
     assert_close(compiled(x)[0], x.sin().sum(1))
     assert re.search(r"#pragma omp for\s+for\(int64_t x0=", code)
 
@@ -313,7 +313,7 @@ def test_no_other_module_reaches_into_pytorch():
     private = re.compile(r"(?<![\"\w])torch(\.(?!ops\b)\w+)*\._[a-zA-Z]|from torch\S* import _")
     others = [path for path in SOURCE.parents[1].rglob("*.py") if path.parent != SOURCE.parent]
     found = {path.name for path in others if private.search(path.read_text("utf-8"))}
-    assert found <= {"private.py", "standalone.py"}  # these two drive Inductor
+    assert found == {"private.py"}  # it drives Inductor
 
 
 UNTOUCHED = """

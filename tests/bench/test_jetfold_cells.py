@@ -7,7 +7,6 @@ import torch
 from programs import Kernels
 
 import jetfold
-from jetfold._backends.inductor import private
 from jetfold._bench import registry, worker
 from jetfold._bench.agreement import quantities, relative_error
 from jetfold._bench.models import regression
@@ -46,14 +45,12 @@ def test_jit():
     assert_agrees(registry.workloads()["ppl_simple_reg"], "vhp", "jetfold-jit")
 
 
-def test_no_sample_includes_a_compilation(monkeypatch):
-    modules = []
-    monkeypatch.setattr(private, "inductor_compile", lambda m, _: (modules.append(m), m)[1])
+def test_no_sample_includes_a_compilation(without_inductor, compilations):
     session = worker.Session(worker.Job((), "burgers", "forward", "jetfold-jit", Settings()))
     session.warm_up(None)
-    assert len(modules) == 2
+    assert len(compilations()) == 2
     session.sample()
-    assert len(modules) == 2
+    assert len(compilations()) == 2
 
 
 @pytest.mark.parametrize("task", ["forward", "backward"])
@@ -85,12 +82,9 @@ def test_a_users_file_runs_on_the_default_back_ends(measure, workload_file):
 
 def test_a_cell_finds_no_program_that_would_spare_it_inductors_memory(measure, workload_file):
     path = workload_file(
-        "import pathlib\n"
         "from jetfold._backends.inductor import disk_cache\n"
         "def workload(device):\n"
-        "    disk_cache._path = pathlib.Path(__file__).with_name\n"
-        "    disk_cache.write('kept', 1)\n"
-        "    assert disk_cache._path('kept').exists() and disk_cache.read('kept') is None\n"
+        "    assert not disk_cache.consulted\n"
         "    return torch.sum, torch.rand(3)\n"
     )
     (cell,) = measure(path, "--backend-filter=jetfold", "--task-filter=vjp")

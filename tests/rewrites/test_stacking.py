@@ -10,13 +10,10 @@ from torch.testing import assert_close
 
 import jetfold
 from jetfold import hessian, jacrev, jit, vmap
-from jetfold._backends.inductor import compile, private
+from jetfold._backends.inductor.cpu import gemm
 from jetfold._rewrites import stacking
 
-
-@pytest.fixture(autouse=True)
-def uncompiled(monkeypatch):
-    monkeypatch.setattr(private, "inductor_compile", lambda module, inputs: module)
+pytestmark = pytest.mark.usefixtures("without_inductor")
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 4), (2, 5), (5, 9), (9, 2)])
@@ -33,8 +30,8 @@ def test_a_layers_vectors_share_one_product(inputs, outputs):
 
 @pytest.mark.parametrize(("width", "each_pass"), [(256, 1), (24, 3)])
 def test_only_a_wide_layer_trains_in_three_products(width, each_pass, monkeypatch, budget):
-    shapes, mm = [], compile._mm
-    monkeypatch.setattr(compile, "_mm", lambda *xs: (shapes.append(xs[:2]), mm(*xs))[1])
+    shapes, mm = [], gemm.traced_mm
+    monkeypatch.setattr(gemm, "traced_mm", lambda *xs: (shapes.append(xs[:2]), mm(*xs))[1])
     net, x = mlp([2, width, width, width, 3]), randn(600, 2)
     loss = lambda x: vmap(navier_stokes(net))(x).square().mean()
     budget(width * 20_000)

@@ -8,6 +8,7 @@ import platform
 
 import torch
 
+from jetfold import _torch
 from jetfold._bench.results import Environment
 from jetfold._config import physical_memory
 
@@ -16,14 +17,6 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-        for line in lines:
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def environment(device: str) -> Environment:
@@ -35,7 +28,7 @@ def environment(device: str) -> Environment:
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "versions": versions,
         "system": f"{platform.system()} {platform.machine()}",
-        "processor": _processor(),
+        "processor": _torch.processor().name,
         "cores": usable_cores(),
         "memory_bytes": physical_memory(),
         "gpu": None if device == "cpu" else torch.cuda.get_device_name(device),

@@ -57,9 +57,11 @@ def strides_of(tensors: Sequence[Tensor | None]) -> list[Strides | None]:
 
 @functools.cache
 def _keep_freed_memory() -> None:
-    """Free one large block, untouched. After that, glibc recycles blocks up to its size.
+    """Have the C library keep freed tensors for the next tile or call, up to 31 MB each.
 
-    Otherwise each tile or call returns its memory to the system, and the next faults it in again.
+    glibc gives a large block back to the system when it is freed, and the next use faults every
+    page in again. But "large" rises, as far as 32 MB, to the largest block freed so far. So freeing
+    one untouched block does what any program's first large tensor would. It takes no memory.
     """
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 

@@ -6,5 +6,6 @@ from jetfold._torch.modules import *  # noqa: F403
 from jetfold._torch.onednn import *  # noqa: F403
 from jetfold._torch.operators import *  # noqa: F403
 from jetfold._torch.patches import *  # noqa: F403
+from jetfold._torch.processor import *  # noqa: F403
 from jetfold._torch.tensors import *  # noqa: F403
 from jetfold._torch.trees import *  # noqa: F403

@@ -3,10 +3,13 @@
 `docs/architecture.md` lists them. No patch outlasts the trace or the compilation that needs it.
 """
 
+import contextlib
 import functools
 import inspect
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -213,6 +216,102 @@ class Patches:
 
 
 patched = Patches()
+
+
+# While Inductor compiles. It is imported only then, because that takes seconds.
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _outer_loops_in_parallel() -> contextlib.AbstractContextManager[None]:
+    """Inductor gives its threads an inner loop if that has far more steps than those around it.
+
+    But it rounds a loop that is shorter than a vector down to no steps, and so also their product.
+    It would then start its threads afresh for each short sum inside. We count again, rounding up.
+    """
+    from torch._inductor.codegen import cpp
+
+    original: Any = cpp.LoopNest.max_parallel_depth
+
+    def corrected(nest: Any) -> object:
+        depth = original(nest)
+        if depth.start_depth:
+            *outer, inner = (-(-x.size // x.steps) for x in nest.loops[: depth.start_depth + 1])
+            if math.prod(outer) >= inner:
+                return cpp.ParallelDepth(parallel_depth=depth.start_depth, start_depth=0)
+        return depth
+
+    return _replaced(cpp.LoopNest, "max_parallel_depth", corrected)
+
+
+def _kernels_built_as_written() -> contextlib.AbstractContextManager[None]:
+    """Inductor writes every kernel, on one core, before it builds any. Others can build meanwhile.
+
+    A kernel's definition is the Python call by which the finished program asks for it. Making that
+    call now starts the build, and the program then finds it under way.
+    """
+    from torch._inductor import async_compile
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+
+    original: Callable[..., None] = PythonWrapperCodegen.define_kernel
+
+    def define(writer: object, name: str, body: str, *args: object, **kwargs: object) -> None:
+        if body.startswith("async_compile.cpp_pybinding("):
+            eval(body, {"async_compile": async_compile.AsyncCompile()})
+        original(writer, name, body, *args, **kwargs)
+
+    return _replaced(PythonWrapperCodegen, "define_kernel", define)
+
+
+@contextlib.contextmanager
+def inductor_patched(
+    header: Callable[[str, Callable[[Path], str]], str],
+    kernel: Callable[[Path, Callable[[], None]], None],
+) -> Iterator[None]:
+    """Inductor with the two corrections above, and with its built files in the caller's hands.
+
+    It would keep precompiled headers in its default folder, whoever owns that. Here it asks
+    `header(description, build)`, where `build(folder)` gives the path. For a kernel that its folder
+    lacks, it asks `kernel(path, build)`, even if it has loaded that kernel from elsewhere before.
+    """
+    from torch._inductor import codecache
+
+    precompile: Callable[..., str] = codecache._precompile_header.__wrapped__
+    run_builders = codecache._worker_compile_cpp
+
+    def precompiled(name: str, command: str, **options: object) -> str:
+        def build(folder: Path) -> str:
+            with (
+                _replaced(codecache, "_HEADER_DIR", str(folder)),
+                _replaced(codecache, "_HEADER_LOCK_DIR", str(folder / "locks")),
+            ):
+                return precompile(name, command, **options)
+
+        return header(f"{name} {command}", build)
+
+    def built(lock: str, builders: Any) -> None:
+        target = Path(builders[-1].get_target_file_path())
+        if target.suffix in (".gch", ".pch"):
+            run_builders(lock, builders)
+        elif not target.exists():
+            kernel(target, lambda: run_builders(lock, builders))
+
+    with (
+        _outer_loops_in_parallel(),
+        _kernels_built_as_written(),
+        _replaced(codecache, "_precompile_header", precompiled),
+        _replaced(codecache, "_worker_compile_cpp", built),
+        _replaced(codecache.CppPythonBindingsCodeCache, "cache", {}),
+    ):
+        yield
 
 
 # Functions of PyTorch that branch on a tensor which may have no value yet

@@ -34,7 +34,7 @@ def call(x):
 
 
 def resident(source, **names):
-    return arena.resident(source, standalone._names({}) | names)
+    return arena.resident(source, standalone._names() | names)
 
 
 def chain(x):
@@ -47,7 +47,7 @@ def in_a_new_thread(function):
 
 
 def test_a_call_makes_no_buffer_and_no_view():
-    views, view = [], standalone._names({})["reinterpret_tensor"]
+    views, view = [], standalone._names()["reinterpret_tensor"]
     call = resident(
         CHAIN, empty_strided_cpu=None, reinterpret_tensor=lambda *xs: views.append(xs) or view(*xs)
     )

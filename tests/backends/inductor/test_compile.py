@@ -19,6 +19,7 @@ from jetfold._backends.inductor import compile, private
 @pytest.fixture(autouse=True)
 def nothing_runs_uncompiled(monkeypatch):
     monkeypatch.setattr(compile, "_warned", set())
+    monkeypatch.setattr(compile, "_failures", {})
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "jetfold.jit")
         yield
@@ -57,8 +58,7 @@ def test_a_loss_gets_its_gradient_in_the_same_pass(budget):
 
 
 @pytest.mark.parametrize(("rows", "inner", "calls"), [(3, 128, 0), (3, 5, 1), (30, 128, 1)])
-def test_only_long_thin_products_are_left_to_the_fuser(rows, inner, calls, monkeypatch):
-    monkeypatch.setattr(private, "inductor_compile", lambda module, inputs: module)
+def test_only_long_thin_products_are_left_to_the_fuser(rows, inner, calls, without_inductor):
     f, a, b = jit(lambda a, b: a @ b.mT), randn(40, rows, inner), randn(40, 2, inner)
     assert_close(f(a, b), a @ b.mT)
     with Kernels() as kernels:
@@ -88,7 +88,7 @@ def test_a_tensor_whose_memory_does_not_hold_its_values_is_read_rightly():
 
 def test_every_tile_of_a_prime_batch_runs_compiled(budget, monkeypatch):
     lengths = []
-    counting = lambda module, _: lambda *xs: (lengths.append(max(map(len, xs))), module(*xs))[1]
+    counting = lambda module, *_: lambda *xs: (lengths.append(max(map(len, xs))), module(*xs))[1]
     monkeypatch.setattr(private, "inductor_compile", counting)
     f, x = vmap(lambda x: (x.sin() * x.cos()).sum()), randn(101, 3)
     budget(1000)
@@ -97,8 +97,7 @@ def test_every_tile_of_a_prime_batch_runs_compiled(budget, monkeypatch):
 
 
 @pytest.mark.parametrize(("features", "calls"), [(100, 0), (10, 1)])
-def test_a_wide_readout_is_left_to_the_fuser(features, calls, monkeypatch):
-    monkeypatch.setattr(private, "inductor_compile", lambda module, inputs: module)
+def test_a_wide_readout_is_left_to_the_fuser(features, calls, without_inductor):
     weight, x = randn(features), randn(40, 3, features)
     f = jit(vmap(lambda x: x.sin() @ weight))
     assert_close(f(x), x.sin() @ weight)
@@ -124,19 +123,16 @@ def test_a_fourth_derivative_is_not_written_out_again_in_every_loop(monkeypatch)
     assert 500 < lowered.value.args[0] < 5000  # Inductor's default gives 20,000
 
 
-def test_the_number_of_threads_may_change(threads, monkeypatch):
-    counts, compile = [], private.inductor_compile
-    counting = lambda *args: (counts.append(torch.get_num_threads()), compile(*args))[1]
-    monkeypatch.setattr(private, "inductor_compile", counting)
+def test_the_number_of_threads_may_change(threads, compilations):
     f, x, cores = jit(lambda x: x.sin().sum()), randn(1_000_000), os.cpu_count()
     for count in (cores, cores + 6, cores):
         threads(count)
         assert_close(f(x), x.sin().sum())
-    assert counts == [cores, cores + 6]
+    _, second = compilations()
+    assert "another number of threads" in second
 
 
-def test_it_says_on_a_terminal_that_it_is_compiling(monkeypatch, capsys):
-    monkeypatch.setattr(private, "inductor_compile", lambda module, inputs: module)
+def test_it_says_on_a_terminal_that_it_is_compiling(monkeypatch, capsys, without_inductor):
     jit(lambda x: x.cos() * 7)(randn(2))
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
@@ -145,7 +141,7 @@ def test_it_says_on_a_terminal_that_it_is_compiling(monkeypatch, capsys):
 
 
 def test_without_a_compiler_it_warns_once_and_runs(monkeypatch):
-    monkeypatch.setattr(private, "has_cpp_compiler", lambda: False)
+    monkeypatch.setattr(private, "cpp_compiler", lambda: None)
     x = randn(3)
     with pytest.warns(UserWarning, match="C\\+\\+ compiler") as caught:
         assert_close(jit(jacrev(torch.sinh))(x), x.cosh().diag())

@@ -10,7 +10,6 @@ from programs import mlp
 from torch.testing import assert_close
 
 from jetfold import jit, laplacian, vmap
-from jetfold._backends.inductor import private
 from jetfold._backends.inductor.cpu import gemm
 from jetfold._kernels import dense
 
@@ -20,10 +19,10 @@ def products(monkeypatch, threads):
     """The sizes of each product that reaches the kernel."""
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("the processor has no AVX-512")
-    sizes, function = [], gemm._function()
+    sizes, function = [], gemm.kernel()
     counted = lambda *args: (sizes.append(args[8:11]), function(*args))
     monkeypatch.setattr(dense, "_blas_is_slow", lambda: True)
-    monkeypatch.setattr(gemm, "_function", lambda: counted)
+    monkeypatch.setattr(gemm, "kernel", lambda: counted)
     threads(2)
     return sizes
 
@@ -109,12 +108,8 @@ def test_beside_a_fast_blas_it_takes_only_large_products(monkeypatch):
         assert not gemm.suits(a, a)
 
 
-def test_code_that_does_not_build_gives_no_library():
-    assert private.cpp_library("#error on purpose", [])() is None
-
-
 def test_without_the_library_pytorch_runs_the_product(monkeypatch):
-    monkeypatch.setattr(gemm, "_function", lambda: None)
+    monkeypatch.setattr(gemm, "kernel", lambda: None)
     a, b, bias = torch.randn(20, 30), torch.randn(30, 40), torch.randn(40)
     assert_close(product(a, b, bias), a @ b + bias)
 

@@ -1,23 +1,28 @@
 """Handing a graph to Inductor, which fuses the elementwise work between the products."""
 
+import contextlib
 import functools
+import logging
 import sys
-import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from jetfold import _torch
-from jetfold._backends.inductor import disk_cache, private
-from jetfold._backends.inductor.cpu import gemm, standalone
-from jetfold._backends.inductor.fingerprint import key_of
+from jetfold._backends.inductor import disk_cache, fingerprint, private, records
+from jetfold._backends.inductor.cpu import gemm
+from jetfold._backends.inductor.cpu.tanh import tanh
+from jetfold._backends.inductor.private import Function
 from jetfold._backends.python import Code
+from jetfold._errors import user_line
 from jetfold._graph import LEAF, Graph, Nodes, ancestors
+from jetfold._kernels import dense
 from jetfold._rewrites.stacking import stack_products
 from jetfold._schedule import layout, order
 from jetfold._targets.cost import node_cost
@@ -25,72 +30,65 @@ from jetfold._targets.limits import budget_on, device_of
 
 _LONGEST = 2500
 """Nodes. A longer graph would take minutes to compile."""
-_GEMM = "jetfold_gemm"
-_EXTERNS = {_GEMM: gemm.mm}
-_lock = threading.RLock()
+_NO_COMPILER = "there is no working C++ compiler"
+_NOTHING_TO_FUSE = "it computes nothing that could be fused"
+_HEAVY = "it is large, unmapped and nine tenths convolutions and matrix products"
+_log, _notices = logging.getLogger("jetfold.compile"), logging.getLogger("jetfold")
 _warned: set[str] = set()
+_failures: dict[str, str] = {}
+"""Inductor's error, by the fingerprint of each graph that it failed on."""
 
 
-@functools.cache
-def _library() -> Any:
-    """Our product kernel as an operator."""
+class _Form(NamedTuple):
+    """What compiled code is specialised for, besides its graph."""
 
-    def shape(a: Any, b: Any, *_: Any) -> list[Any]:
-        return [a[0], b[1]]
-
-    def empty(a: Tensor, b: Tensor, *_: Any) -> Tensor:
-        return a.new_empty(shape(a.shape, b.shape))
-
-    library = torch.library.Library("jetfold", "DEF")
-    library.define("gemm(Tensor a, Tensor b, Tensor? bias) -> Tensor")
-    library.impl("gemm", lambda *args: gemm.mm(*args, out=empty(*args)), "CPU")
-    library.impl("gemm", empty, "Meta")
-    private.inductor_calls(torch.ops.jetfold.gemm.default, _GEMM, gemm.mm, shape)
-    return library
+    strides: list[tuple[int, ...]]
+    length: int | None
+    threads: int
+    role: tuple[int | None, int, bool]
 
 
-def _mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
-    if gemm.suits(a, b):
-        gemm.build()
-        _library()
-        return torch.ops.jetfold.gemm.default(a, b, bias)
-    return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
-
-
-def _tanh(x: Tensor) -> Any:
-    """Within three units in the last place, and several times faster than the vector library's.
-
-    Near zero it is Lambert's continued fraction, and elsewhere (1 - e) / (1 + e), e = exp(-2|x|).
-    """
-    if x.dtype is not torch.float32 or x.device.type != "cpu":
-        return NotImplemented
-    size, z = x.abs(), x * x
-    e, small = torch.exp(size * -2), size < 0.7
-    above = torch.where(small, x * ((z + 105) * z + 945), torch.where(x < 0, e - 1, 1 - e))
-    below = torch.where(small, (z * 15 + 420) * z + 945, 1 + e)
-    return above / below
+_CAUSES = ("other strides", "another length", "another number of threads", "another use")
+"""One for each field of a form."""
+_latest: dict[str, _Form] = {}
+"""The form that each graph was last wanted in, by its fingerprint."""
 
 
 def _gains_little(nodes: Nodes) -> bool:
     """Whether a large graph's time goes to kernels that Inductor would only call, as we do."""
     total = sum(map(node_cost, nodes))
     fusing = sum(node_cost(x) for x in nodes if x.op.elementwise or x.op.view)
-    return total > 1e9 and fusing < total / 10 and not any(x.tagged for x in nodes)
+    return total > 1e9 and fusing < total / 10 and not any(x.batched for x in nodes)
 
 
-def _suits(graph: Graph) -> bool:
+def why_uncompiled(graph: Graph) -> str | None:
+    """Why `jit` would run a graph uncompiled, as a clause that can follow "because", or `None`.
+
+    The graphs of a call are `Executable.compiled_graphs`. Inductor's failure is known only once it
+    has been tried. Asking does not import it.
+    """
     nodes = ancestors(graph.outputs)
-    return (
-        any(node.op is not LEAF and not node.op.view for node in nodes)
-        and len(nodes) <= _LONGEST
-        and not _gains_little(nodes)
-        and all(x.op.fusible and not x.dtype.is_complex and x.device.type != "meta" for x in nodes)
-        and (
-            any(x.tagged for x in nodes)
-            or order.peak(order.schedule(graph.outputs), graph.outputs)
-            <= budget_on(device_of(nodes))
+    if all(x.op is LEAF or x.op.view for x in nodes) or any(x.device.type == "meta" for x in nodes):
+        return _NOTHING_TO_FUSE
+    if _gains_little(nodes):
+        return _HEAVY
+    if len(nodes) > _LONGEST:
+        return f"it has {len(nodes):,} nodes, and over {_LONGEST:,} would take minutes to compile"
+    if opaque := next((x for x in nodes if not x.op.fusible), None):
+        return (
+            f"it has a custom rule, a fallback or the like, unknown to Inductor ({opaque.op.name})"
         )
-    )
+    if any(x.dtype.is_complex for x in nodes):
+        return "it has complex numbers"
+    if not any(x.batched for x in nodes):
+        peak = order.peak(order.schedule(graph.outputs), graph.outputs)
+        if peak > budget_on(device_of(nodes)):
+            return "it must recompute values to stay within config.memory_budget"
+    if any(x.device.type == "cpu" for x in graph.outputs) and private.cpp_compiler() is None:
+        return _NO_COMPILER
+    if _failures and (error := _failures.get(fingerprint.of_graph(graph))):
+        return f"Inductor failed ({error})"
+    return None
 
 
 def _warn_once(kind: str, message: str) -> None:
@@ -99,78 +97,136 @@ def _warn_once(kind: str, message: str) -> None:
         warnings.warn(f"jetfold.jit {message}, so it runs the program uncompiled.", stacklevel=2)
 
 
+@functools.lru_cache(1024)
+def _note_uncompiled(line: str, reason: str) -> None:
+    """Once for each line and reason. It is a warning where compiling would have gained."""
+    level = logging.DEBUG if reason in (_NOTHING_TO_FUSE, _HEAVY, _NO_COMPILER) else logging.WARNING
+    _notices.log(level, "jetfold.jit runs a program at %s uncompiled, because %s.", line, reason)
+
+
 def compile_with_inductor(
-    graph: Graph, examples: Sequence[Any], unit: int | None, n: int | None, owned: int, tile: bool
-) -> Callable[..., Any] | None:
+    graph: Graph,
+    examples: Sequence[Tensor],
+    unit: int | None,
+    n: int | None,
+    owned: int,
+    tile: bool,
+) -> Callable[..., list[Tensor]] | None:
     """A function of the graph's inputs, or `None` if it is to run uncompiled."""
-    if not _suits(graph):
+    if (reason := why_uncompiled(graph)) is not None:
+        if reason == _NO_COMPILER:
+            _warn_once("compiler", "found no working C++ compiler")
+        _note_uncompiled(user_line(), reason)
         return None
     read = set(ancestors(graph.outputs))
     used = [i for i, node in enumerate(graph.inputs) if node in read]
     strides = [layout.packed(tuple(examples[i].shape), examples[i].stride()) for i in used]
     graph = Graph([graph.inputs[i] for i in used], graph.outputs)
 
-    def arranged(args: Sequence[Any]) -> list[Tensor]:
+    def arranged(args: Sequence[Tensor]) -> list[Tensor]:
         """Compiled code is for one layout of each input."""
         return [
             x if (x := args[i]).stride() == wanted else _restrided(x, wanted)
             for i, wanted in zip(used, strides, strict=True)
         ]
 
-    key = key_of(graph, strides, unit, n, owned, tile)
-    compiled = standalone.restored(disk_cache.read(key), _EXTERNS, tile)
-    if compiled is None:
-        if any(x.device.type == "cpu" for x in graph.outputs) and not private.has_cpp_compiler():
-            _warn_once("compiler", "found no working C++ compiler")
-            return None
-        graph = Graph(graph.inputs, stack_products(graph.outputs))
-        program = Code(graph, strides, unit, target="compiler", owned=owned, mm=_mm).function
+    def build(folder: Path, source: str | None) -> Function:
+        stacked = Graph(graph.inputs, stack_products(graph.outputs))
+        code = Code(stacked, strides, unit, target="compiler", owned=owned, mm=gemm.traced_mm)
         inputs = [x.detach().clone() for x in arranged(examples)]
         inputs = [_restrided(x, wanted) for x, wanted in zip(inputs, strides, strict=True)]
-        compiled = _compile(lambda *xs: program(n, *xs), inputs, key, tile)
-    return None if compiled is None else _Compiled(compiled, arranged, owned)
+        return _compile(lambda *xs: code.function(n, *xs), inputs, folder, source, tile)
+
+    form = _Form(strides, n, torch.get_num_threads(), (unit, owned, tile))
+    try:
+        return _Compiled(_load_or_build(graph, form, tile, build), arranged, owned)
+    except Exception as error:
+        message = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        _failures[fingerprint.of_graph(graph)] = message
+        if "failure" in _warned:
+            _note_uncompiled(user_line(), f"Inductor failed ({message})")
+        _warn_once("failure", f"could not compile ({message})")
+        return None
 
 
-def _compile(
-    program: Callable[..., Any], inputs: list[Tensor], key: str | None, tile: bool
-) -> Callable[..., Any] | None:
-    """Also keeps the result under `key`, for later processes."""
+def _load_or_build(
+    graph: Graph, form: _Form, tile: bool, build: Callable[[Path, str | None], Function]
+) -> Function:
+    """The program from its entry of the disk cache, or else what `build` makes in that folder.
+
+    The entry's description need not be exact, since Inductor's own caches in it have exact keys.
+    But a record is trusted without asking Inductor, so one is kept only where the description is.
+    """
+    private.prepare_for_forks()
+    with (
+        private.lock,
+        _torch.Suspended(),
+        _torch.ordinary_dispatch(),
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        name, settings = fingerprint.of_graph(graph), private.settings()
+        device = fingerprint.of_device(device_of(ancestors(graph.outputs)))
+        own_product = dense.avoids_blas(torch.float32, torch.device("cpu"), even_if_fast=True)
+        description = repr((name, form, device, own_product, private.platform(), settings))
+        exact = settings is not None and fingerprint.is_exact(graph)
+        kept = exact and not torch.compiler.config.force_disable_caches
+        source = fingerprint.of_source() if kept else None
+        changes = zip(_CAUSES, form, _latest.get(name, form), strict=True)
+        cause = " and ".join(words for words, new, old in changes if new != old)
+        _latest[name] = form
+        with disk_cache.opened(description) as entry:
+            if source and disk_cache.consulted and (f := records.load(entry.folder, source, tile)):
+                return f
+            if entry.damaged:
+                cause = "its files in the disk cache were damaged"
+            with _reported(graph, cause or "it is not in the disk cache"):
+                return build(entry.folder, source)
+
+
+@contextlib.contextmanager
+def _reported(graph: Graph, cause: str) -> Iterator[None]:
+    """Log a run of Inductor. Someone at a terminal is also told why the program pauses."""
     on_terminal, start = sys.stderr is not None and sys.stderr.isatty(), time.perf_counter()
     if on_terminal:
         print("jetfold: compiling...", end="", file=sys.stderr, flush=True)
+    outcome = "failed to compile"
     try:
-        with (
-            _lock,
-            _torch.Suspended(),
-            _torch.ordinary_dispatch(),
-            torch.no_grad(),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            module = private.to_fx(program, inputs, replaced={torch.ops.aten.tanh.default: _tanh})
-            with private.loaded_programs() as loaded:
-                compiled = private.inductor_compile(module, inputs)
-            if key is not None and len(loaded) == 1:
-                kept = standalone.recorded(loaded[0], module, compiled, inputs, _EXTERNS, tile)
-                if kept is not None:
-                    record, compiled = kept
-                    disk_cache.write(key, record)
-            return compiled
-    except Exception as error:
-        _warn_once("failure", f"could not compile ({str(error).strip().splitlines()[0]})")
-        return None
+        yield
+        outcome = "compiled"
     finally:
+        seconds, size = time.perf_counter() - start, len(ancestors(graph.outputs))
         if on_terminal:
-            print(f" {time.perf_counter() - start:.1f} s", file=sys.stderr)
+            print(f" {seconds:.1f} s", file=sys.stderr)
+        message = "%s: %s a program of %d nodes in %.2f s (%s)"
+        _log.info(message, user_line(), outcome, size, seconds, cause)
+
+
+def _compile(
+    program: Function, inputs: list[Tensor], folder: Path, source: str | None, tile: bool
+) -> Function:
+    """Given the hash of jetfold's `source`, this also leaves a record for later processes."""
+    module = private.to_fx(program, inputs, replaced={torch.ops.aten.tanh.default: tanh})
+    with contextlib.ExitStack() as stack:
+        if gemm.is_called_by(module):
+            stack.enter_context(private.meanwhile(gemm.kernel))
+        generated = stack.enter_context(private.loaded_programs())
+        compiled = private.inductor_compile(module, inputs, folder)
+    if source is None:
+        return compiled
+    return records.save(folder, source, module, compiled, generated, inputs, tile)
 
 
 class _Compiled:
     """Inductor may return one tensor for two equal results. The first call shows where it does."""
 
-    def __init__(self, function: Callable[..., Any], arranged: Callable[..., Any], owned: int):
+    def __init__(
+        self, function: Function, arranged: Callable[[Sequence[Tensor]], list[Tensor]], owned: int
+    ) -> None:
         self.function, self.arranged, self.owned = function, arranged, owned
         self.shared: list[int] | None = None
 
-    def __call__(self, *args: Any) -> list[Tensor]:
+    def __call__(self, *args: Tensor) -> list[Tensor]:
         results = list(self.function(*self.arranged(args)))
         if self.shared is None:
             others = [x for x in (*args, *results) if x is not None]

@@ -1,110 +1,118 @@
-"""Records of built code, kept inside Inductor's disk cache but read without importing Inductor.
+"""The entries of the disk cache, each a folder whose files are checked before anything reads them.
 
-A record is found only by the same jetfold, PyTorch, processor, compiler and settings. One that is
-missing or damaged costs a compilation, and nothing else.
+An entry holds one program, one C++ library or one precompiled header. Its *seal* lists the hash of
+every file in it. Inductor trusts any file that exists, and loading a truncated library ends the
+process. So opening an entry deletes whatever the seal does not vouch for, and damage, or a build
+that was killed halfway, looks like a miss.
 """
 
 import contextlib
 import functools
-import getpass
 import hashlib
 import json
 import os
 import re
 import shutil
-import sys
-import tempfile
 import time
-import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import torch
+from filelock import FileLock
 
-_PACKAGE, _IMPORTED = Path(__file__).parents[2], time.time()
+from jetfold._backends.inductor import folders
+
+_SEAL = "seal.json"
+_LOCKS = "locks"
+"""The folder of an entry's lock and of Inductor's, which is not sealed."""
+_LIFETIME = 30 * 24 * 3600
+"""Seconds for which an unused entry is kept."""
 
 consulted = True
-"""Whether `read` finds anything in this process."""
+"""Whether this process takes programs from their records. Otherwise Inductor always runs."""
 
 
-def root() -> Path:
-    """Inductor's own folder, so that emptying or moving that takes the records along."""
-    if (chosen := os.environ.get("TORCHINDUCTOR_CACHE_DIR")) is not None:
-        return Path(chosen).absolute()
-    user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
-    return Path(tempfile.gettempdir(), f"torchinductor_{user}")
+class Entry(NamedTuple):
+    folder: Path
+    damaged: bool
+    """Whether it was emptied, because a file had been lost or changed."""
 
 
-def _path(key: str) -> Path:
-    return root() / "jetfold" / key
+def _files(folder: Path) -> dict[str, tuple[int, int]]:
+    """Each file's size and time, by its name within the entry."""
+    found = {}
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder)
+        if name.parts[0] not in (_SEAL, _LOCKS) and (path.is_symlink() or not path.is_dir()):
+            status = path.lstat()
+            found[name.as_posix()] = status.st_size, status.st_mtime_ns
+    return found
 
 
-@functools.cache
-def _installation() -> str | None:
-    """`None` unless the files are what this process runs, which an upgrade under it would undo."""
-    processor = _processor()
-    files = sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.cpp")])
-    if not files or any(file.stat().st_ctime > _IMPORTED for file in files):
+def _digest(path: Path) -> str | None:
+    """`None` for what cannot be vouched for, such as a link that leads out of the entry."""
+    if path.is_symlink() or not path.is_file():
         return None
-    sources = hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
-    return repr((sources, sys.version, torch.__version__, torch.version.git_version, processor))
-
-
-def _processor() -> list[str]:
-    """Inductor builds for every instruction that the processor has."""
-    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    lines = re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", first, re.MULTILINE)
-    if not lines:
-        raise OSError("the processor is unknown")
-    return lines
-
-
-def _changed(config: Any) -> dict[str, Any]:
-    touched = config._get_dict(skip_default=True)  # also those that were changed and changed back
-    return {name: x for name, x in touched.items() if x != config._config[name].default}
-
-
-def _settings() -> list[Any]:
-    inductor: Any = sys.modules.get("torch._inductor.config")
-    names = sorted(x for x in os.environ if x.startswith(("TORCHINDUCTOR_", "TORCH_COMPILE_")))
-    return [
-        [(name, os.environ[name]) for name in names if name != "TORCHINDUCTOR_CACHE_DIR"],
-        json.dumps(_changed(inductor) if inductor else {}, sort_keys=True),
-        shutil.which(os.environ.get("CXX", "g++")),
-        torch.backends.cpu.get_cpu_capability(),
-        torch.get_default_dtype(),
-        torch.are_deterministic_algorithms_enabled(),
-    ]
-
-
-def key(description: str) -> str | None:
-    """The name of a record, or `None` where none may be kept."""
-    try:
-        installation, settings = _installation(), _settings()
-    except Exception:  # such as a custom pass, which no text describes
-        return None
-    if installation is None or torch.compiler.config.force_disable_caches:
-        return None
-    return hashlib.sha256(repr((installation, settings, description)).encode()).hexdigest()
-
-
-def read(key: str | None) -> Any:
-    """The record, or `None`."""
-    with contextlib.suppress(Exception):  # a damaged file fails in many ways
-        return torch.load(_path(key), weights_only=True) if key and consulted else None
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
     return None
 
 
-def write(key: str | None, record: Any) -> None:
-    """Whole or not at all, since other ranks may be reading or writing it."""
-    with contextlib.suppress(OSError, KeyError, RuntimeError):  # no room, no right or no user name
-        if key:
-            draft = _path(f"{key}.{uuid.uuid4().hex}")
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            torch.save(record, draft)
-            draft.replace(_path(key))
+def _verify(folder: Path) -> bool:
+    """Delete the files that the seal does not vouch for. Says whether the entry was damaged."""
+    files = _files(folder)
+    try:
+        sealed = dict(json.loads((folder / _SEAL).read_bytes()))
+        damaged = not all(x in files and _digest(folder / x) == sealed[x] for x in sealed)
+    except FileNotFoundError:
+        sealed, damaged = {}, False
+    except (OSError, ValueError, TypeError):
+        sealed, damaged = {}, True
+    for name in [*files, _SEAL] if damaged else files.keys() - sealed.keys():
+        (folder / name).unlink(missing_ok=True)
+    return damaged
 
 
-def relative(file: str) -> str:
-    """A built file's name in a record. `root() / name` finds it again."""
-    return os.path.relpath(file, root())
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
+@functools.cache
+def _prune(root: Path) -> None:
+    """Once in each process. The user may have named a folder that holds other things too."""
+    for path in root.iterdir():
+        with contextlib.suppress(OSError):  # another process may be pruning as well
+            if re.fullmatch("[0-9a-f]{64}", path.name):
+                used = path / _SEAL if (path / _SEAL).exists() else path
+                if time.time() - used.lstat().st_mtime > _LIFETIME:
+                    _remove(path)
+
+
+@contextlib.contextmanager
+def opened(description: str, movable: bool = True) -> Iterator[Entry]:
+    """The entry for a description, verified. What is added to it is sealed, unless the body raises.
+
+    Other threads and ranks wait meanwhile, and then find what this one has built.
+    """
+    root = folders.root(movable)
+    folder = root / hashlib.sha256(description.encode(errors="backslashreplace")).hexdigest()
+    with contextlib.suppress(OSError):  # the seal's time is that of the last use
+        os.utime(folder / _SEAL)
+    _prune(root)
+    try:
+        folders.private(folder)
+    except OSError:  # then nothing in it can be trusted, not even the seal
+        _remove(folder)
+        folders.private(folder)
+    (folder / _LOCKS).mkdir(exist_ok=True)
+    with FileLock(folder / _LOCKS / "entry"):
+        entry = Entry(folder, _verify(folder))
+        before = _files(folder)
+        yield entry
+        with contextlib.suppress(OSError):  # a full disk costs the next process a compilation
+            if (after := _files(folder)) != before:
+                digests = {name: x for name in after if (x := _digest(folder / name))}
+                (folder / _SEAL).write_text(json.dumps(digests))

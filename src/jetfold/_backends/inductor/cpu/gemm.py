@@ -6,15 +6,18 @@ several times, allocates its result and waits for its slowest thread: a tenth to
 
 import ctypes
 import functools
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from importlib import resources
 
 import torch
 from torch import Tensor
 
-from jetfold._backends.inductor import private
+from jetfold._backends.inductor import disk_cache, private
 from jetfold._kernels import dense
 
+NAME = "jetfold_gemm"
+"""What compiled code calls `mm`."""
 _JOB = (48, 64)
 """The rows and columns of the least work that a thread takes."""
 _PART, _MOST_PARTS = 256, 32
@@ -24,16 +27,24 @@ _LARGE = 128
 left operand need not be transposed."""
 
 
+def _library(source: str) -> ctypes.CDLL | None:
+    try:
+        with disk_cache.opened(f"{private.platform()}{private.settings()}{source}") as entry:
+            if not (built := entry.folder / "gemm.so").exists():
+                (file := built.with_suffix(".cpp")).write_text(source, "utf-8")
+                private.build_library(file, ["-mavx512f"])
+            return ctypes.CDLL(str(built))
+    except (OSError, RuntimeError) as error:
+        message = "jetfold could not build its matrix product, so it uses PyTorch's slower one: %s"
+        logging.getLogger("jetfold").warning(message, error)
+        return None
+
+
 @functools.cache
-def build() -> Callable[[], ctypes.CDLL | None]:
-    """Start to build the kernel, beside whatever else is compiling. The first product waits."""
+def kernel() -> Callable[..., None] | None:
+    """The first call builds it, or takes it from the disk cache."""
     source = resources.files(__package__).joinpath("gemm.cpp").read_text("utf-8")
-    return private.cpp_library(source, ["-mavx512f"])
-
-
-@functools.cache
-def _function() -> Callable[..., None] | None:
-    if (library := build()()) is None:
+    if (library := _library(source)) is None:
         return None
     pointer, size = ctypes.c_void_p, ctypes.c_int64
     signature = ctypes.CFUNCTYPE(None, *[pointer, size, size] * 2, pointer, pointer, *[size] * 5)
@@ -65,7 +76,7 @@ def suits(a: Tensor, b: Tensor) -> bool:
 
 def mm(a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor) -> Tensor:
     """`a @ b + bias` for operands that suit, in a contiguous `out`. A bias is one row."""
-    if (function := _function()) is None:
+    if (function := kernel()) is None:
         return dense.mm(a, b, bias, out)
     bias = None if bias is None else bias.contiguous()
     function(
@@ -81,3 +92,34 @@ def mm(a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor) -> Tens
         _parts(*a.shape, b.shape[1]),
     )
     return out
+
+
+@functools.cache
+def register() -> torch.library.Library:
+    """Make `mm` an operator that Inductor can call. That lasts as long as the result does."""
+
+    def shape(a: Sequence[int], b: Sequence[int], *_: Sequence[int]) -> list[int]:
+        return [a[0], b[1]]
+
+    def empty(a: Tensor, b: Tensor, *_: Tensor | None) -> Tensor:
+        return a.new_empty(shape(a.shape, b.shape))
+
+    library = torch.library.Library("jetfold", "DEF")
+    library.define("gemm(Tensor a, Tensor b, Tensor? bias) -> Tensor")
+    library.impl("gemm", lambda *args: mm(*args, out=empty(*args)), "CPU")
+    library.impl("gemm", empty, "Meta")
+    private.inductor_calls(torch.ops.jetfold.gemm.default, NAME, mm, shape)
+    return library
+
+
+def traced_mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A product for a graph that is to be compiled: ours where it suits, and otherwise ATen's."""
+    if not suits(a, b):
+        return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+    register()
+    result: Tensor = torch.ops.jetfold.gemm.default(a, b, bias)
+    return result
+
+
+def is_called_by(module: torch.fx.GraphModule) -> bool:
+    return any(str(node.target) == "jetfold.gemm.default" for node in module.graph.nodes)
