@@ -8,7 +8,8 @@ with _collector.paused():
     from jetfold import sparse
     from jetfold._api.closures import linearize, vjp
     from jetfold._api.derivatives import grad, grad_and_value, hessian, jacfwd, jacrev, jvp
-    from jetfold._api.inspection import explain, make_fx
+    from jetfold._api.explain import explain
+    from jetfold._api.fx import make_fx
     from jetfold._api.jit import jit
     from jetfold._api.mapping import vmap
     from jetfold._api.operators import (

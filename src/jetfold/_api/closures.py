@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -126,7 +126,7 @@ def _outermost(
         program = program.literal()
     if key not in program.derived:
         program.derived[key] = _Linearised(program, *key)
-    linearised: _Linearised = program.derived[key]
+    linearised = cast(_Linearised, program.derived[key])
     kept = None
     if (
         tracked and torch.is_grad_enabled()

@@ -81,6 +81,13 @@ def program_for(job: Job, compiler: Compiler | None = None) -> tuple[Program, li
     ]
 
 
+def held_program(job: Job, compiler: Compiler | None = None) -> Program | None:
+    """What `program_for` would find. The cache does not change."""
+    with _lock:
+        family = _families.get(_Key(job.tape, _torch.is_faking(), compiler))
+        return None if family is None else family.programs.get(family.constants(job.numbers))
+
+
 def run(job: Job) -> list[Tensor]:
     with _collector.paused() if len(job.tape.entries) > _LONG_TAPE else contextlib.nullcontext():
         program, numbers = program_for(job)

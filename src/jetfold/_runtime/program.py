@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,11 +11,12 @@ from torch import Tensor
 from jetfold._graph import Graph, Node
 from jetfold._planner.search import Plan, as_written, plan
 from jetfold._rewrites.markers import drop_markers
-from jetfold._runtime.backward import all_finite, attach
-from jetfold._runtime.bridge import Bridge
+from jetfold._runtime.autograd import Bridge
 from jetfold._runtime.executable import Call, Compiler, Executable
+from jetfold._runtime.finite import all_finite
 from jetfold._runtime.forward_pass import ForwardPass
 from jetfold._runtime.groups import groups, touched_by_kinks
+from jetfold._runtime.variants import Variants
 
 
 def compile_graph(
@@ -36,10 +36,10 @@ def planned(
     touched, best = touched_by_kinks(staged), found.candidates[0]
     program = Program(Graph(staged.inputs, best.outputs), touched, compiler)
     program.checked = best.checked
-    program.literal = functools.cache(
+    program.build_literal = functools.cache(
         lambda: Program(Graph(staged.inputs, as_written(staged.outputs)), touched)
     )
-    program.unassuming = functools.cache(lambda: compile_graph(staged, (), compiler))
+    program.general = functools.cache(lambda: compile_graph(staged, (), compiler))
     positions = [staged.inputs.index(node) for node in found.assumed]
     program.assumed = {i: tensors[i].clone() for i in positions}
     return program
@@ -49,7 +49,7 @@ class Program:
     """A graph with no staged transforms, but with the markers that a backward pass needs.
 
     If `checked`, the plan changed mode across a singular operation, and `literal()` takes over
-    whenever a result is not finite. `unassuming()` does if an input is not as `assumed`.
+    whenever a result is not finite. `general()` does if an input is not as `assumed`.
     """
 
     def __init__(
@@ -60,17 +60,26 @@ class Program:
     ) -> None:
         self.graph, self.compiler = graph, compiler
         self.touched = touched or [frozenset()] * len(graph.outputs)
-        self.literal: Callable[[], Program] = lambda: self
-        self.unassuming: Callable[[], Program] = lambda: self
+        self.build_literal: Callable[[], Program] = lambda: self
+        self.general: Callable[[], Program] = lambda: self
         self.checked = False
         self.assumed: dict[int, Tensor] = {}
-        self.derived: dict[Any, Any] = {}
+        self.derived: dict[Hashable, object] = {}
         """What callers have built on this program, which lives as long as it does."""
+        self.variants = Variants()
         self._bridges: dict[tuple[int, ...], Bridge] = {}
 
     @functools.cached_property
     def forward(self) -> Executable:
-        return Executable(Graph(self.graph.inputs, drop_markers(self.graph.outputs)), self.compiler)
+        graph = Graph(self.graph.inputs, drop_markers(self.graph.outputs))
+        return Executable(graph, self.compiler, variants=self.variants)
+
+    def literal(self) -> Program:
+        return self.build_literal()
+
+    def derivative(self, graph: Graph) -> Program:
+        """A backward pass as a program, for `create_graph`. It is not compiled."""
+        return Program(graph)
 
     @functools.cached_property
     def forward_pass(self) -> ForwardPass:
@@ -84,7 +93,7 @@ class Program:
     def __call__(self, tensors: Sequence[Tensor], call: Call) -> list[Tensor]:
         for i, value in self.assumed.items():
             if tensors[i].requires_grad or not torch.equal(tensors[i], value):
-                return self.unassuming()(tensors, call)
+                return self.general()(tensors, call)
         wanted: tuple[int, ...] = ()
         if torch.is_grad_enabled():
             wanted = tuple([i for i, x in enumerate(tensors) if x.requires_grad])
@@ -98,9 +107,5 @@ class Program:
         if self.checked and not all_finite(results):
             return self.literal()(tensors, call)
         for backward in passes:
-            group = backward.pullback.group
-            backward.results = [results[i] for i in group.outputs]
-            attached = attach(backward, *[tensors[i] for i in group.inputs])
-            for i, result in zip(group.outputs, attached, strict=True):
-                results[i] = result
+            backward.attach(results, tensors)
         return results

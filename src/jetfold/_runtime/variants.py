@@ -4,16 +4,23 @@ A program has several parts that run: its forward pass, each backward pass and e
 part runs depends on the conditions of the call, which a `Variant` names.
 """
 
+import enum
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar, cast
-
-from jetfold._graph import Node
 
 Built = TypeVar("Built")
 
 MOST_VARIANTS = 8
 """The bound is for each part, so that a program with many loops does not evict what it needs."""
+
+
+class Keep(enum.Enum):
+    """What a forward pass keeps. It depends on whether a backward pass is expected."""
+
+    RESIDUALS = "the values that it reads"
+    GRADIENTS = "the loss's gradients, computed in the same pass"
+    INPUTS = "only the inputs, from which it computes the rest again"
 
 
 class Variant(NamedTuple):
@@ -28,7 +35,7 @@ class Variant(NamedTuple):
     """The number of threads, which compiled code holds as a constant."""
     length: int | None = None
     """The length of the batch or of the tile, which compiled code also holds as a constant."""
-    kept: tuple[Node, ...] = ()
+    keep: Keep | None = None
     """What a forward pass keeps for the backward pass."""
 
 

@@ -73,3 +73,55 @@ def test_gradcheck_holds_to_second_order():
     inputs = randn(3, 2).requires_grad_(), randn(2, 2).requires_grad_()
     assert torch.autograd.gradcheck(laplacians, inputs)
     assert torch.autograd.gradgradcheck(laplacians, inputs)
+
+
+@pytest.mark.filterwarnings("ignore:jetfold.jit")
+def test_a_loss_scale_keeps_a_small_float16_gradient(budget):
+    budget(1 << 12)
+    weight, x = torch.ones((), dtype=torch.float16, requires_grad=True), torch.ones(4096).half()
+    loss = lambda x: 1e-5 * vmap(lambda point: weight * point)(x).float().mean()
+    for f in (lambda x: vmap(loss)(x[None])[0], jetfold.jit(loss)):
+        assert_close(torch.autograd.grad(f(x) * 2**16, weight)[0].item(), 0.655, rtol=0.02, atol=0)
+
+
+CHANGES = {
+    "swapped": lambda bias: setattr(bias, "data", bias.data + 1),
+    "written": lambda bias: bias.data.add_(1),
+}
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_gradient_is_that_of_the_values_that_the_forward_pass_read(change, create_graph, budget):
+    budget(1000)
+    layer, x = torch.nn.Linear(2, 8).double(), randn(200, 2)
+    f = lambda x: layer(x).tanh()
+    expected = torch.autograd.grad(f(x).square().mean(), layer.bias)
+    loss = vmap(f)(x).square().mean()
+    CHANGES[change](layer.bias)
+    assert_close(torch.autograd.grad(loss, layer.bias, create_graph=create_graph), expected)
+
+
+@pytest.mark.filterwarnings("ignore:jetfold.jit")
+def test_only_a_run_of_calls_without_a_backward_pass_ends_its_expectation():
+    net, x = mlp([2, 4, 1]), randn(5, 2)
+    f = jetfold.jit(lambda x: vmap(jacrev(net))(x).square().mean())
+    expected = lambda: "a backward pass is expected" in str(jetfold.explain(f, x))
+    f(x)
+    assert expected()
+    losses = [f(x) for _ in range(6)]
+    assert not expected()
+    sum(losses).backward()
+    losses = [f(x) for _ in range(5)]
+    assert expected()
+    f(x)
+    assert not expected()
+
+
+@pytest.mark.filterwarnings("ignore:jetfold.jit")
+def test_explain_counts_the_hits_and_misses_of_jit():
+    f, x = jetfold.jit(lambda x: x.cos().exp().sum() * 7), randn(11)
+    assert "jit's cache: empty" in str(jetfold.explain(f, x))
+    for _ in range(5):
+        f(x)
+    assert "jit's cache: 1 variants, 4 hits, 1 misses" in str(jetfold.explain(f, x))
