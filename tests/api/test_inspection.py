@@ -64,3 +64,8 @@ def test_a_copy_is_traced_to_its_line():
     report = explain(f, randn(30, 40, 50))
     assert report.copies == 1
     assert f"test_inspection.py:{f.__code__.co_firstlineno + 1}: a reshape" in str(report)
+
+
+def test_explain_says_why_jit_would_not_compile():
+    report = explain(lambda z: (z * z).exp(), torch.randn(3, dtype=torch.complex64))
+    assert "jit would run it uncompiled, because it has complex numbers" in str(report)

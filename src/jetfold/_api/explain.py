@@ -7,7 +7,7 @@ import torch
 
 from jetfold._api.arguments import Function
 from jetfold._api.inspection import inspect_call
-from jetfold._backends.inductor.compile import compile_with_inductor
+from jetfold._backends.inductor.compile import compile_with_inductor, why_uncompiled
 from jetfold._backends.python import Code
 from jetfold._caches.programs import held_program
 from jetfold._graph import ancestors, at_length, pipeline, typical
@@ -62,7 +62,10 @@ def explain(f: Function, *args: Any, stages: bool = False) -> Explanation:
     lines += [f"peak memory: {peak:,} bytes", f"saved for backward: {saved:,} bytes"]
     lines += [f"copies: {len(copies)}"]
     lines += [f"  {copy.node.line or 'in a derivative'}: {copy.reason}" for copy in copies]
-    lines += [f"fallbacks: {', '.join(fallbacks) or 'none'}", *_under_jit(job, call)]
+    lines += [f"fallbacks: {', '.join(fallbacks) or 'none'}"]
+    reasons = dict.fromkeys(map(why_uncompiled, program.forward.compiled_graphs(call)))
+    lines += [f"jit would run it uncompiled, because {reason}" for reason in reasons if reason]
+    lines += _under_jit(job, call)
     text = "\n".join(lines)
     print(text)
     return Explanation(work, peak, saved, len(copies), fallbacks, text)

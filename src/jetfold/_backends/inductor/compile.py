@@ -74,7 +74,7 @@ def why_uncompiled(graph: Graph) -> str | None:
         return _HEAVY
     if len(nodes) > _LONGEST:
         return f"it has {len(nodes):,} nodes, and over {_LONGEST:,} would take minutes to compile"
-    if opaque := next((x for x in nodes if not x.op.fusible), None):
+    if (opaque := next((x for x in nodes if not x.op.fusible), None)) is not None:
         return (
             f"it has a custom rule, a fallback or the like, unknown to Inductor ({opaque.op.name})"
         )
