@@ -155,7 +155,11 @@ class _Replay:
                 self._push(root, self._regret(root, position))
 
     def _regret(self, root: Node, position: int) -> float:
-        """The work of computing a value again, for each byte freed and each step that it is."""
+        """What dropping a value would cost, over what it would gain.
+
+        The cost is the work of computing it again. The gain is its bytes, times the number of steps
+        until its next use, since that is how long they stay free.
+        """
         facts, alive, use = self.facts, self.alive, self._next_use(root, position)
         if use is None:
             return 0.0

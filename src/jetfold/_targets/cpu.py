@@ -18,6 +18,7 @@ def target() -> Target:
             exact_column=1 << 15,  # the kernel adds in order, which then costs float32 a digit
             float64=True,
             fused_dropout=False,
+            log_sigmoid_buffer=True,
             lstsq_driver="gelsy",
         ),
         cache=Cache(

@@ -22,6 +22,7 @@ def target(capacity: int) -> Target:
             exact_column=None,
             float64=True,
             fused_dropout=True,
+            log_sigmoid_buffer=False,
             lstsq_driver="gels",
         ),
         cache=None,

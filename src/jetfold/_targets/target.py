@@ -48,6 +48,8 @@ class Kernels(NamedTuple):
     """A kernel may widen to float64 where float32 would cancel."""
     fused_dropout: bool
     """PyTorch draws a dropout mask inside one kernel, and not as a tensor of its own."""
+    log_sigmoid_buffer: bool
+    """`log_sigmoid_forward` gives a second result as large as its first, and not an empty one."""
     lstsq_driver: str
     """The driver that `torch.linalg.lstsq` takes by default."""
 

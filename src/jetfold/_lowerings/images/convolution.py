@@ -24,11 +24,8 @@ from jetfold._lowerings.images.channels import (
 from jetfold._lowerings.images.patches import Window, patches
 from jetfold._lowerings.movement.padding import pad
 from jetfold._lowerings.registry import aten, lowering
+from jetfold._targets import target_of
 
-_HEAVY_WEIGHT = 1 << 17
-"""From this many entries on, the CPU kernel's repacking of a weight can rival its arithmetic."""
-_FEW_TAPS = 64
-"""`patches` may make one copy for each tap."""
 _FEW_CHANNELS = 8
 
 
@@ -174,10 +171,6 @@ _PRIMITIVES = {
 }
 
 
-def _suits_patches(x: Node, taps: Shape) -> bool:
-    return x.device.type == "cpu" and math.prod(taps) <= _FEW_TAPS
-
-
 def _without_idle_taps(weight: Node, space: Shape, window: Window) -> tuple[Node, Window]:
     """Drop the outer taps that only ever meet padding, as many from each end, and that padding."""
     taps, paddings = weight.shape[2:], []
@@ -199,8 +192,9 @@ def _forward(x: Node, weight: Node, window: Window, groups: int) -> Node:
     # Patches with fewer rows than there are outputs are smaller than the weight, which a matrix
     # product reads, and whose gradient it writes, in the user's own layout.
     count = x.shape[0] * math.prod(space)
-    heavy = weight.size >= _HEAVY_WEIGHT and count <= outputs
-    if groups == 1 and _suits_patches(x, taps) and (heavy or math.prod(taps) == 1):
+    kernels = target_of(x.device).kernels
+    heavy = weight.size >= kernels.heavy_weight and count <= outputs
+    if groups == 1 and math.prod(taps) <= kernels.patch_taps and (heavy or math.prod(taps) == 1):
         matrix = p.reshape(weight, (outputs, math.prod(weight.shape[1:])))
         rows = p.reshape(patches(x, taps, window, "pct"), (count, matrix.shape[1]))
         product = p.contract(rows, "rk", matrix, "ok", "ro")

@@ -10,6 +10,7 @@ from jetfold import _torch
 from jetfold._graph import Node, Tangents
 from jetfold._lowerings.linalg import matrices as m
 from jetfold._lowerings.registry import aten, decomposition, emit, lowering
+from jetfold._targets import target_of
 
 
 def _tall_tangent(a: Node, inverse: Node, da: Node) -> Node:
@@ -71,7 +72,7 @@ def _validate(a: Tensor, b: Tensor, driver: str) -> None:
 @decomposition(aten.linalg_lstsq)
 def _lstsq(a: Tensor, b: Tensor, rcond: float | None, *, driver: str | None) -> Any:
     """The driver decides which of the other results are empty."""
-    driver = (driver or ("gelsy" if a.device.type == "cpu" else "gels")).lower()
+    driver = (driver or target_of(a.device).kernels.lstsq_driver).lower()
     _validate(a, b, driver)
     if driver == "gels":  # it assumes full rank
         rcond = 0.0

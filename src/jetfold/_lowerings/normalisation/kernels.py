@@ -11,14 +11,13 @@ from jetfold._graph import Node, Nodes, axis_rules
 from jetfold._lowerings.images.channels import as_image, batch_images
 from jetfold._lowerings.normalisation.rules import Kind, standardiser
 from jetfold._lowerings.registry import aten
-
-_SHORT_COLUMN = 1 << 15
-"""The CPU kernel adds a column up in order, which in a longer one costs float32 a fifth digit."""
+from jetfold._targets import target_of
 
 
 def _columns_forward(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Any:
     x, scale, shift = x.contiguous(), scale.contiguous(), shift.contiguous()
-    if x.shape[0] <= _SHORT_COLUMN or x.device.type != "cpu":
+    longest = target_of(x.device).kernels.exact_column
+    if longest is None or x.shape[0] <= longest:
         return torch.native_batch_norm(x, scale, shift, None, None, True, 0.0, eps)
     mean = x.mean(0)
     variance = (x - mean).square_().mean(0)

@@ -1,17 +1,24 @@
-"""Batch, instance, group, layer, RMS and weight normalisation."""
+"""Batch, instance, group, layer, RMS and weight normalisation.
+
+In training, batch and instance norm write to their running statistics without declaring it, so
+decompositions record those writes.
+"""
 
 import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Shape
 from jetfold._lowerings.images.channels import channels_first, channels_last
 from jetfold._lowerings.normalisation.kernels import COLUMNS, GROUPS, ROWS
+from jetfold._lowerings.pointwise.activations import RELU
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.reductions import mean as mean_of
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import aten, decomposition, emit, lowering
+from jetfold._targets import target_of
 
 
 def _affine(x: Node, weight: Node | None, bias: Node | None) -> Node:
@@ -43,7 +50,7 @@ lowering(aten.layer_norm)(lambda *args: _native_layer_norm(*args[:5])[0])
 def by_groups(x: Node, groups: int, weight: Any, bias: Any, eps: float) -> list[Node]:
     """The result, and the mean and r of each sample and group."""
     x, (count, channels) = widened(x), x.shape[:2]
-    if x.ndim == 2 or not x.size or x.device.type != "cpu":
+    if x.ndim == 2 or not x.size or not target_of(x.device).kernels.grouped_channels_last:
         y, *statistics = _rows(x, count * groups, eps)
         y = channels_last(y)
     else:
@@ -128,3 +135,73 @@ def _weight_norm_interface(direction: Node, length: Node, dim: int) -> list[Node
     norm = p.SQRT(p.sum_(wide * wide, others, keep=True))
     scale = p.reshape(p.like(length, wide), norm.shape) / norm
     return [wide * scale, p.reshape(norm, length.shape)]
+
+
+def _running_statistics(
+    x: Node, weight: Any, bias: Any, running: Any, momentum: float, eps: float, instances: bool
+) -> list[Node | None]:
+    """The layer's own node is built again, and merges with the one that gave its result."""
+    if instances:
+        _, mean, r = by_groups(x, x.shape[1], weight, bias, eps)
+    else:
+        mean, r = (p.unsqueeze(each, 0) for each in by_batch(x, weight, bias, eps)[1:])
+    n = x.size // mean.size
+    unbiased = RELU(r**-2 - eps) * (n / (n - 1) if n > 1 else math.nan)
+    return [
+        None
+        if old is None
+        else p.DETACH(p.like(widened(old) * (1 - momentum) + mean_of(new, 0) * momentum, old))
+        for old, new in zip(running, (mean, unbiased), strict=True)
+    ]
+
+
+def _track(x: Tensor, weight: Any, bias: Any, running: Any, *settings: Any) -> None:
+    if x.numel():
+        updated = emit(_running_statistics, x, weight, bias, running, *settings)
+        for old, new in zip(running, updated, strict=True):
+            if old is not None:
+                old.copy_(new.detach())
+
+
+def _tracking(op: Any) -> None:
+    @decomposition(op)
+    def layer(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+        training, momentum, eps = rest[:3]
+        if not training or (mean is None and variance is None):
+            return NotImplemented
+        y = op(x, weight, bias, None, None, *rest)
+        _track(x, weight, bias, (mean, variance), momentum, eps, op is aten.instance_norm.default)
+        return y
+
+
+_tracking(aten.batch_norm.default)
+_tracking(aten.instance_norm.default)
+
+
+@decomposition(aten.native_batch_norm)
+def _native_layer(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+    training, momentum, eps = rest
+    if not training:
+        y = torch.batch_norm(x, weight, bias, mean, variance, False, momentum, eps, False)
+        return y, mean.new_zeros(0), mean.new_zeros(0)
+    if mean is None and variance is None:
+        return NotImplemented
+    results = torch.native_batch_norm(x, weight, bias, None, None, *rest)
+    _track(x, weight, bias, (mean, variance), momentum, eps, False)
+    return results
+
+
+_native = aten.native_batch_norm.default
+decomposition(aten._native_batch_norm_legit.default)(_native)
+decomposition(aten._native_batch_norm_legit.no_stats)(
+    lambda x, weight, bias, *rest: _native(x, weight, bias, None, None, *rest)
+)
+decomposition(aten._native_batch_norm_legit_no_training.default)(
+    lambda *args: _native(*args[:5], False, *args[5:])
+)
+decomposition(aten._batch_norm_with_update.default)(
+    lambda *args: (
+        *_native(*args[:5], True, *args[5:]),
+        args[0].new_zeros(0, dtype=torch.uint8),
+    )
+)

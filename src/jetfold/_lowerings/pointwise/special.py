@@ -15,6 +15,7 @@ from jetfold._lowerings.pointwise.complex import absolute
 from jetfold._lowerings.promotion import floating, widened
 from jetfold._lowerings.refusals import no_derivative
 from jetfold._lowerings.registry import aten, lowering
+from jetfold._targets import target_of
 
 _LN2, _ROOT_PI = math.log(2), math.sqrt(math.pi)
 
@@ -231,3 +232,10 @@ ZETA: Primitive = _pair(
     no_derivative("zeta by its first argument"),
     lambda t, y, s, q: -(t * (s * ZETA(s + 1, q))),
 )
+
+
+@lowering(aten.log_sigmoid_forward)
+def _log_sigmoid_forward(x: Node) -> tuple[Node, Node]:
+    """The second result is a buffer for the backward kernel, which not every device fills."""
+    fills = target_of(x.device).kernels.log_sigmoid_buffer
+    return LOGSIGMOID(x), p.DETACH(p.EXP(-p.ABS(x))) if fills else p.zeros(x.type.with_shape((0,)))

@@ -10,6 +10,7 @@ from jetfold import _torch
 from jetfold._graph import Node
 from jetfold._lowerings.reductions.cumulative import CUMSUM
 from jetfold._lowerings.registry import aten, decomposition
+from jetfold._targets import target_of
 
 
 def _reorders(x: Tensor, rate: float, train: bool) -> bool:
@@ -19,7 +20,7 @@ def _reorders(x: Tensor, rate: float, train: bool) -> bool:
     fused kernel of a GPU is used alike by both.
     """
     draws = train and 0 < rate < 1 and bool(_torch.state.trace.levels)
-    return draws and x.device.type == "cpu" and not x.is_contiguous()
+    return draws and not target_of(x.device).kernels.fused_dropout and not x.is_contiguous()
 
 
 @decomposition(aten.dropout)

@@ -17,6 +17,7 @@ from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.extrema import amax, amin
 from jetfold._lowerings.reductions.reductions import LENGTH
 from jetfold._lowerings.registry import aten, lowering
+from jetfold._targets import target_of
 
 _FEW_COORDINATES = 8
 """Up to this many, the differences of all pairs take little more memory than the distances."""
@@ -190,7 +191,7 @@ KINKS[DISTANCES] = Kink(
 def _cdist(x: Node, y: Node, power: float, mode: int | None) -> Node:
     x, y = widened(x), widened(y)
     many = mode != _NEVER_PRODUCTS and max(x.shape[-2], y.shape[-2]) > _MANY_POINTS
-    has_doubles = x.device.type in ("cpu", "cuda")
+    has_doubles = target_of(x.device).kernels.float64
     by_products = power == 2 and has_doubles and (many or mode == _ALWAYS_PRODUCTS)
     if not x.size * y.size or power == 0 or (x.shape[-1] <= _FEW_COORDINATES and not by_products):
         return _by_differences(x, y, power)

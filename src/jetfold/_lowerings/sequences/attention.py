@@ -16,6 +16,7 @@ from jetfold._lowerings.images.channels import batch_images
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.softmax import logsumexp, safe_softmax, softmax
 from jetfold._lowerings.registry import aten, decomposition, emit, lowering
+from jetfold._targets import target_of
 
 
 def _scores(query: Node, key: Node, mask: Nodes, causal: bool, scale: float) -> Node:
@@ -171,7 +172,7 @@ def _scaled_dot_product_attention(
 ) -> Node:
     key, value, masks, scale = _operands(query, key, value, mask, scale, enable_gqa)
     fits = (
-        query.device.type == "cpu"
+        target_of(query.device).kernels.fused_attention
         and query.ndim == 4
         and key.shape == value.shape == p.resized(query.shape, 2, key.shape[-2])
         and 0 not in query.shape + key.shape
