@@ -6,7 +6,7 @@ import linecache
 import re
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -70,7 +70,7 @@ class Code:
         if budget is not None:
             self.order, self.outputs = within_budget(self.order, self.outputs, budget)
         self.copies: list[Copy] = []
-        self._namespace: dict[str, Any] = {"torch": torch, "bmm": dense.bmm}
+        self._namespace: dict[str, object] = {"torch": torch, "bmm": dense.bmm}
         self._namespace["mm"] = mm or (dense.mm if self.eager else None)
         self._objects: dict[int, str] = {}
         self._names = {node: f"x{i}" for i, node in enumerate(graph.inputs)}
@@ -91,13 +91,13 @@ class Code:
         self.source = "\n".join([*setup, *lines, ""])
 
     @functools.cached_property
-    def function(self) -> Callable[..., list[Any]]:
+    def function(self) -> Callable[..., list[torch.Tensor]]:
         name = f"<jetfold program {next(_file_numbers)}>"
         linecache.cache[name] = (len(self.source), None, self.source.splitlines(True), name)
         namespace = dict(self._namespace)
         with torch.inference_mode(False):
             exec(compile(self.source, name, "exec"), namespace)
-        program: Callable[..., list[Any]] = namespace.pop("program")
+        program = cast("Callable[..., list[torch.Tensor]]", namespace.pop("program"))
         weakref.finalize(program, linecache.cache.pop, name, None)
         return program
 
@@ -277,7 +277,7 @@ class Code:
             )
         return f"{name}.contiguous()"
 
-    def _literal(self, value: Any) -> str:
+    def _literal(self, value: object) -> str:
         if isinstance(value, Size):
             return value.spelt(self._symbols)
         if type(value) is tuple:
@@ -291,7 +291,7 @@ class Code:
             return text
         return self._bind(value, type(value).__name__.lower())
 
-    def _bind(self, value: Any, hint: str) -> str:
+    def _bind(self, value: object, hint: str) -> str:
         """The name under which the code sees an object."""
         public = getattr(value, "__name__", "")
         if public and getattr(torch, public, None) is value:

@@ -9,10 +9,10 @@ from typing import Any
 from jetfold import _primitives as p
 from jetfold._autodiff.fused import vjp_of
 from jetfold._graph import Node, Number, Shape
-from jetfold._lowerings.registry import LOWERINGS, aten, lowering
+from jetfold._lowerings.registry import LOWERINGS, Lowered, Overload, aten, lowering
 
 
-def _pulled(forward: Any, cotangent: Node, x: Node, *args: Any, **kwargs: Any) -> Node:
+def _pulled(forward: Overload, cotangent: Node, x: Node, *args: object, **kwargs: object) -> Node:
     function = LOWERINGS[forward].function
     return vjp_of(lambda x: function(x, *args, **kwargs), [x], [cotangent], [True])[0]
 
@@ -21,7 +21,7 @@ def _register(name: str) -> None:
     """For a kernel that takes a cotangent, and then the arguments of the forward operation."""
 
     @lowering(getattr(aten, f"{name}_backward"))
-    def lower(cotangent: Node, x: Node, *args: Any, **kwargs: Any) -> Any:
+    def lower(cotangent: Node, x: Node, *args: object, **kwargs: object) -> Lowered:
         forward = getattr(aten, name).default
         if cotangent.dtype != x.dtype or (name in _ELEMENTWISE and cotangent.shape != x.shape):
             return NotImplemented
@@ -42,7 +42,7 @@ def _threshold_backward(cotangent: Node, x: Node, threshold: Number) -> Node:
 
 
 @lowering(aten.native_dropout_backward)
-def _dropout_backward(cotangent: Node, mask: Node, scale: float) -> Any:
+def _dropout_backward(cotangent: Node, mask: Node, scale: float) -> Lowered:
     return cotangent * p.like(mask, cotangent) * scale if cotangent.inexact else NotImplemented
 
 

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jetfold._lowerings.registry import aten, decomposition
+from jetfold._lowerings.registry import Dtype, aten, decomposition
 
 _SAME_NAME = """abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp
 expm1 floor frac lerp lgamma log log10 log1p log2 max mm mul neg pow reciprocal round rsqrt sigmoid
 sign sin sinh sqrt sub tan tanh trunc"""
 
 
-def _power_sum(x: Tensor, order: float, dtype: Any) -> Any:
+def _power_sum(x: Tensor, order: float, dtype: Dtype) -> Tensor:
     return (x.to(dtype or x.dtype).abs() ** order).sum()
 
 
-_MEANINGS: dict[str, Callable[..., Any]] = {
+_MEANINGS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _SAME_NAME.split()},
     "addcmul": lambda x, a, b, value: x + value * a * b,
     "addcdiv": lambda x, a, b, value: x + value * a / b,
@@ -30,7 +30,7 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _each(function: Callable[..., Any]) -> Callable[..., list[Tensor]]:
+def _each(function: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
     def apply(*args: Any, **kwargs: Any) -> list[Tensor]:
         # A vector holds one number for each tensor; anything else that is no list is shared.
         lists = [arg.unbind() if isinstance(arg, Tensor) and arg.ndim else arg for arg in args]

@@ -4,7 +4,6 @@ A backward pass is built for every input that requires a gradient, though it may
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
@@ -31,7 +30,7 @@ REFUSED: Primitive = Primitive(
 def no_derivative(what: str) -> Callable[..., Node]:
     """A partial derivative for `pointwise`."""
 
-    def partial(tangent: Node, *_: Any, **__: Any) -> Node:
+    def partial(tangent: Node, *_: object, **__: object) -> Node:
         return REFUSED(tangent, what=what, line=source.line)
 
     return partial

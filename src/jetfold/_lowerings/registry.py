@@ -1,15 +1,29 @@
 """How an ATen operation reaches primitives: by a lowering, or by other ATen operations."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
+from torch import Tensor
 
 from jetfold import _torch
 from jetfold._errors import unsupported
+from jetfold._graph import Node
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Rule = Callable[..., object]
+"""A lowering or a decomposition. The operation's schema gives its arguments."""
+Function = TypeVar("Function", bound=Rule)
 Target = _torch.OpOverload | _torch.OpOverloadPacket
+
+Overload = _torch.OpOverload
+Lowered = Node | Sequence[Node]
+"""What a lowering gives. `NotImplemented`, by which it declines, passes for any type."""
+Computed = Tensor | Sequence[Tensor]
+"""What a kernel or a decomposition gives."""
+Kernel = Callable[..., Computed]
+Dtype = torch.dtype | None
+Device = torch.device | None
+Layout = torch.layout | None
 
 
 class _Absent:
@@ -18,10 +32,10 @@ class _Absent:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def __getattr__(self, overload: str) -> Any:
+    def __getattr__(self, overload: str) -> "_Absent":
         return self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise unsupported(f"torch {torch.__version__}, which lacks aten.{self.name}", _REMEDY)
 
 
@@ -38,13 +52,13 @@ aten = _Operations()
 
 
 class Lowering(NamedTuple):
-    function: Callable[..., Any]
+    function: Rule
     numbers: tuple[int, ...]
 
 
-LOWERINGS: dict[Any, Lowering] = {}
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
-REPLACEMENTS: dict[Any, Callable[..., Any]] = {}
+LOWERINGS: dict[object, Lowering] = {}
+DECOMPOSITIONS: dict[object, Rule] = {}
+REPLACEMENTS: dict[object, Rule] = {}
 
 
 def _overloads(targets: tuple[Target, ...]) -> list[_torch.OpOverload]:
@@ -91,7 +105,7 @@ def decomposition(*targets: Target) -> Callable[[Function], Function]:
     return register
 
 
-def replacement(target: Callable[..., Any]) -> Callable[[Function], Function]:
+def replacement(target: Rule) -> Callable[[Function], Function]:
     """Register a function on tensors in place of a Python or autograd function of PyTorch's.
 
     Use one only where that function reads a value, or picks a path that cannot be transformed.
@@ -112,12 +126,12 @@ def stock(*targets: Target) -> None:
         )
 
 
-def emit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def emit(function: Rule, *args: object, **kwargs: object) -> Any:
     """In a decomposition: record a module-level function on nodes, as if it were an operation."""
     return _torch.state.trace.apply(function, args, kwargs)
 
 
-def require(condition: Any, error: Exception) -> None:
+def require(condition: Tensor, error: Exception) -> None:
     """In a decomposition: raise unless a boolean tensor is all true.
 
     This happens on the spot if the value can be had, and under `vmap` or `jit` after each run.

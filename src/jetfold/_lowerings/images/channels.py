@@ -6,13 +6,12 @@ between two layers are views, and a network stays in that layout from end to end
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Shape
+from jetfold._graph import Node, Nodes, Results, Shape
 
 
 def channels_last(x: Node) -> Node:
@@ -45,7 +44,7 @@ def image_labels(x: Node) -> list[Hashable]:
     return ["batch", *[None] * (x.ndim - 2), "channels"]
 
 
-def batch_images(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Any:
+def batch_images(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Results:
     """The batching rule of a kernel that treats the entries of every first axis independently."""
     merged = [
         p.reshape(x, (size * x.shape[1], *x.shape[2:])) for x in p.all_mapped(args, mapped, size)

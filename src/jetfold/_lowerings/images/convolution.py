@@ -171,6 +171,10 @@ _PRIMITIVES = {
 }
 
 
+def _suits_patches(x: Node, taps: Shape) -> bool:
+    return math.prod(taps) <= target_of(x.device).kernels.patch_taps
+
+
 def _without_idle_taps(weight: Node, space: Shape, window: Window) -> tuple[Node, Window]:
     """Drop the outer taps that only ever meet padding, as many from each end, and that padding."""
     taps, paddings = weight.shape[2:], []
@@ -192,9 +196,8 @@ def _forward(x: Node, weight: Node, window: Window, groups: int) -> Node:
     # Patches with fewer rows than there are outputs are smaller than the weight, which a matrix
     # product reads, and whose gradient it writes, in the user's own layout.
     count = x.shape[0] * math.prod(space)
-    kernels = target_of(x.device).kernels
-    heavy = weight.size >= kernels.heavy_weight and count <= outputs
-    if groups == 1 and math.prod(taps) <= kernels.patch_taps and (heavy or math.prod(taps) == 1):
+    heavy = weight.size >= target_of(x.device).kernels.heavy_weight and count <= outputs
+    if groups == 1 and _suits_patches(x, taps) and (heavy or math.prod(taps) == 1):
         matrix = p.reshape(weight, (outputs, math.prod(weight.shape[1:])))
         rows = p.reshape(patches(x, taps, window, "pct"), (count, matrix.shape[1]))
         product = p.contract(rows, "rk", matrix, "ok", "ro")

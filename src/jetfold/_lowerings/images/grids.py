@@ -5,18 +5,17 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._autodiff.fused import fused, vjp_of
-from jetfold._graph import Fates, Node, Nodes, Shape, Tangents, Type, axis_rules
+from jetfold._graph import Fates, Node, Nodes, Results, Shape, Tangents, Type, axis_rules
 from jetfold._lowerings.images.channels import batch_images
 from jetfold._lowerings.pointwise.rounding import FLOOR, ROUND
 from jetfold._lowerings.promotion import widened
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Computed, aten, lowering
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -79,17 +78,21 @@ def _sample(x: Node, grid: Node, settings: tuple[int, int, bool]) -> Node:
     return p.reshape(functools.reduce(operator.add, terms), _sampled_type(x, grid).shape)
 
 
-def _sampled_type(x: Node, grid: Node, **_: Any) -> Type:
+def _sampled_type(x: Node, grid: Node, **_: object) -> Type:
     return x.type.with_shape(x.shape[:2] + grid.shape[1:-1])
 
 
-def _backward_kernel(ct: Tensor, x: Tensor, grid: Tensor, settings: Any, image: bool) -> Any:
+def _backward_kernel(
+    ct: Tensor, x: Tensor, grid: Tensor, settings: tuple[int, int, bool], image: bool
+) -> Computed:
     kernel = getattr(aten, f"grid_sampler_{x.dim() - 2}d_backward").default
     results = kernel(ct, x, grid, *settings, [image, True])
     return results if image else results[1:]
 
 
-def _backward_definition(ct: Node, x: Node, grid: Node, settings: Any, image: bool) -> list[Node]:
+def _backward_definition(
+    ct: Node, x: Node, grid: Node, settings: tuple[int, int, bool], image: bool
+) -> list[Node]:
     return vjp_of(functools.partial(_sample, settings=settings), (x, grid), [ct], [image, True])
 
 
@@ -109,7 +112,7 @@ def _pullback(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
     return [None, *parts.unpack()][-2:]
 
 
-def _batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Any:
+def _batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Results:
     if mapped[0]:
         return batch_images(node, args, mapped, size)
     # Many grids on one image are one taller grid.

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -77,7 +77,7 @@ def _overlap_kernel(rows: Tensor, space: Shape, taps: Shape, window: Window, ord
     return total[(slice(None), *inside)].contiguous()
 
 
-def _overlap_type(rows: Node, space: Shape, order: str, **_: Any) -> Type:
+def _overlap_type(rows: Node, space: Shape, order: str, **_: object) -> Type:
     return rows.type.with_shape((rows.shape[0], *space, rows.shape[order.index("c") + 1]))
 
 

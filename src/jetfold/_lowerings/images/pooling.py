@@ -1,7 +1,7 @@
 """Pooling and unpooling. One-dimensional layers reach these by PyTorch's own definitions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -21,10 +21,12 @@ from jetfold._lowerings.images.channels import (
 from jetfold._lowerings.images.resampling import resampler
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.reductions import mean
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Computed, Lowered, aten, lowering
 
 
-def _on_images(function: Callable[..., Any], x: Node, rank: int, *args: Any, **params: Any) -> Any:
+def _on_images(
+    function: Callable[..., Node], x: Node, rank: int, *args: object, **params: Hashable
+) -> Lowered:
     """Apply a primitive to an image, or a batch of them, that has PyTorch's axes."""
     result = function(channels_last(p.align(x, rank + 2)), *args, **params)
     parts = [channels_first(part) for part in (result.unpack() if result.parts else [result])]
@@ -52,12 +54,14 @@ def _max_pool_jvp(node: Node, tangents: Tangents) -> Tangents:
     return [p.reshape(p.gather(_flat(tangents[0]), _flat(node[1]), 1), node.shape), None]
 
 
-def _max_pool_type(x: Node, *_: Node, space: Shape, **__: Any) -> list[Type]:
+def _max_pool_type(x: Node, *_: Node, space: Shape, **__: object) -> list[Type]:
     values = x.type.with_shape((x.shape[0], *space, x.shape[-1]))
     return [values, values.with_dtype(torch.int64)]
 
 
-def _max_pool_kernel(x: Tensor, *samples: Tensor, name: str, space: Shape, settings: Any) -> Any:
+def _max_pool_kernel(
+    x: Tensor, *samples: Tensor, name: str, space: Shape, settings: tuple[Hashable, ...]
+) -> Computed:
     parts = getattr(aten, name).default(as_image(x), *settings, *samples)
     return [part.movedim(1, -1) for part in parts]
 
@@ -88,7 +92,7 @@ def _register(rank: int) -> None:
         return [per_axis(values, rank) for values in (size, stride or size, *others)]
 
     @lowering(operation("max_pool{}_with_indices"))
-    def max_pool(x: Node, *settings: Any) -> Any:
+    def max_pool(x: Node, *settings: Any) -> Lowered:
         sizes, ceil = window(*settings[:4]), settings[4]
         name, space = f"max_pool{rank}d_with_indices", _positions(x.shape[-rank:], ceil, *sizes)
         return _on_images(MAX_POOL, x, rank, name=name, space=space, settings=(*sizes, ceil))
@@ -96,12 +100,12 @@ def _register(rank: int) -> None:
     lowering(operation("max_pool{}"))(lambda *args: max_pool(*args)[0])
 
     @lowering(operation("adaptive_max_pool{}"))
-    def adaptive_max_pool(x: Node, size: Shape) -> Any:
+    def adaptive_max_pool(x: Node, size: Shape) -> Lowered:
         name, space = f"adaptive_max_pool{rank}d", per_axis(size, rank)
         return _on_images(MAX_POOL, x, rank, name=name, space=space, settings=(space,))
 
     @lowering(operation("fractional_max_pool{}"))
-    def fractional_max_pool(x: Node, taps: Shape, size: Shape, samples: Node) -> Any:
+    def fractional_max_pool(x: Node, taps: Shape, size: Shape, samples: Node) -> Lowered:
         name, space = f"fractional_max_pool{rank}d", per_axis(size, rank)
         samples = p.narrow(samples, 0, 0, p.align(x, rank + 2).shape[0])
         return _on_images(
@@ -122,13 +126,13 @@ def _register(rank: int) -> None:
     average, adaptive = averaging("avg_pool{}", True), averaging("_adaptive_avg_pool{}", False)
 
     @lowering(operation("avg_pool{}"))
-    def avg_pool(x: Node, size: Shape, stride: Shape, padding: Shape, *options: Any) -> Any:
+    def avg_pool(x: Node, size: Shape, stride: Shape, padding: Shape, *options: bool) -> Lowered:
         sizes = window(size, stride, padding)
         space = _positions(x.shape[-rank:], options[0], *sizes, (1,) * rank)
         return _on_images(average, x, rank, space=space, settings=(*sizes, *options))
 
     @lowering(operation("adaptive_avg_pool{}"), operation("_adaptive_avg_pool{}"))
-    def adaptive_avg_pool(x: Node, size: Shape) -> Any:
+    def adaptive_avg_pool(x: Node, size: Shape) -> Lowered:
         space = per_axis(size, rank)
         if math.prod(space) == 1:
             return _on_images(mean, x, rank, tuple(range(1, rank + 1)), keep=True)
@@ -140,7 +144,9 @@ _register(3)
 
 
 @lowering(aten.max_pool1d)
-def _max_pool1d(x: Node, size: Shape, stride: Shape, padding: Shape, gap: Shape, ceil: bool) -> Any:
+def _max_pool1d(
+    x: Node, size: Shape, stride: Shape, padding: Shape, gap: Shape, ceil: bool
+) -> Lowered:
     """PyTorch's definition picks a kernel that gives no indices when it sees no gradient."""
     sizes = [(1, *size), (1, *(stride or size)), (0, *padding), (1, *gap)]
     plane = p.unsqueeze(x, -2)

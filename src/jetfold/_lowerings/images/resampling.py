@@ -1,7 +1,7 @@
 """Interpolation in every mode, and the family of linear maps between images that it belongs to."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ def resampler(
     their results with PyTorch's axes.
     """
 
-    def infer(x: Node, space: Shape, settings: Any) -> Type:
+    def infer(x: Node, space: Shape, settings: tuple[Hashable, ...]) -> Type:
         return x.type.with_shape((x.shape[0], *space, x.shape[-1]))
 
     def simplify(x: Node, **params: Any) -> Node | None:
@@ -52,7 +52,7 @@ def resampler(
             singular=False,
         )
 
-    def transpose_kernel(y: Tensor, space: Shape, settings: Any) -> Tensor:
+    def transpose_kernel(y: Tensor, space: Shape, settings: tuple[Hashable, ...]) -> Tensor:
         return backward(y, (y.shape[0], *space, y.shape[-1]), settings)
 
     pair: tuple[Primitive, Primitive] = (
@@ -71,7 +71,9 @@ def _is_exact(old: int, new: int, scale: float | None) -> bool:
     return math.frexp(new / old)[0] == 0.5 and scale in (None, new / old)
 
 
-def _nearest_kernel(name: str, space: Shape, settings: Any, device: torch.device) -> Tensor:
+def _nearest_kernel(
+    name: str, space: Shape, settings: tuple[Hashable, ...], device: torch.device
+) -> Tensor:
     dtype = torch.float32 if math.prod(space) <= 1 << 24 else torch.float64
     places = torch.arange(math.prod(space), dtype=dtype, device=device).view(1, 1, *space)
     result: Tensor = getattr(aten, name).default(places, *settings)
@@ -113,7 +115,7 @@ def _interpolation(name: str) -> None:
     )
 
     @lowering(forward)
-    def interpolate(x: Node, space: Shape, *options: Any) -> Node:
+    def interpolate(x: Node, space: Shape, *options: float | None) -> Node:
         image, settings = channels_last(x), (space, *options)
         axes = list(zip(x.shape[2:], space, options[-len(space) :], strict=True))
         if "nearest" in name and not all(_is_exact(*axis) for axis in axes):

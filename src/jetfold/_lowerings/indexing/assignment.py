@@ -21,7 +21,7 @@ from jetfold._lowerings.indexing.indexing import (
     without_masks,
 )
 from jetfold._lowerings.indexing.scatter import scatter_reduce
-from jetfold._lowerings.registry import aten, decomposition, lowering, require
+from jetfold._lowerings.registry import Computed, aten, decomposition, lowering, require
 
 
 def _in_corner(x: Node, shape: Shape, update: Callable[[Node], Node]) -> Node:
@@ -100,7 +100,7 @@ def _put(x: Node, index: Node, source: Node, accumulate: bool) -> Node:
     return p.reshape(_write_slices(flat, 0, index, values, reduce, wraps=True), x.shape)
 
 
-def _lone_mask(x: Any, indices: Sequence[Any]) -> tuple[Any, int, int] | None:
+def _lone_mask(x: Any, indices: Sequence[Tensor | Node | None]) -> tuple[Any, int, int] | None:
     """A mask that is the only index, with the numbers of axes before and after it."""
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) != 1 or given[0][1].dtype not in MASKS:
@@ -135,7 +135,7 @@ def index_put(x: Node, indices: Sequence[Node | None], values: Node, accumulate:
 @decomposition(aten.index_put.default)
 def _index_put_by_mask(
     x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
-) -> Any:
+) -> Computed:
     if not has_mask(indices):
         return NotImplemented
     if (lone := _lone_mask(x, indices)) is not None:

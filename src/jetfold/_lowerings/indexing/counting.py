@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _torch
-from jetfold._lowerings.registry import aten, decomposition, require
+from jetfold._lowerings.registry import Computed, Overload, aten, decomposition, require
 
 
 def _varies(x: Tensor) -> bool:
@@ -18,7 +18,7 @@ def _varies(x: Tensor) -> bool:
 
 
 @decomposition(aten.nonzero.default)
-def _nonzero(x: Tensor) -> Any:
+def _nonzero(x: Tensor) -> Computed:
     return x.detach().nonzero() if _varies(x) else NotImplemented
 
 
@@ -35,11 +35,11 @@ def _nonzero_static(x: Tensor, *, size: int, fill_value: int) -> Tensor:
     return torch.cat(coordinates, 1).masked_fill(places.unsqueeze(1) == x.numel(), fill_value)
 
 
-def _register_unique(op: Any, flags: int, dim: int | None) -> None:
+def _register_unique(op: Overload, flags: int, dim: int | None) -> None:
     """`flags` and `dim` are the positions of `return_inverse` and of the axis, after the tensor."""
 
     @decomposition(op)
-    def unique(x: Tensor, *args: Any) -> Any:
+    def unique(x: Tensor, *args: Any) -> Computed:
         if not _varies(x):
             return NotImplemented
         values, *rest = op(x.detach(), *args)
@@ -61,7 +61,7 @@ _register_unique(aten.unique_dim_consecutive.default, 1, 0)
 
 
 @decomposition(aten.bincount.default)
-def _bincount(x: Tensor, weights: Tensor | None, minlength: int) -> Any:
+def _bincount(x: Tensor, weights: Tensor | None, minlength: int) -> Computed:
     """Under `vmap` or `jit`, `minlength` is the size, and a larger entry raises."""
     trace = _torch.state.trace
     if trace.has_value(x) or not minlength:
@@ -82,7 +82,7 @@ def _bincount(x: Tensor, weights: Tensor | None, minlength: int) -> Any:
 
 
 @decomposition(aten.repeat_interleave.Tensor)
-def _repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Any:
+def _repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Computed:
     if output_size is None or repeats.ndim != 1 or repeats.is_floating_point():
         return NotImplemented
     message = "repeats must not be negative, and must add up to output_size"
@@ -92,7 +92,7 @@ def _repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Any:
 
 
 @decomposition(aten.tensor_split.tensor_indices_or_sections)
-def _tensor_split(x: Tensor, cuts: Tensor, dim: int) -> Any:
+def _tensor_split(x: Tensor, cuts: Tensor, dim: int) -> Computed:
     """PyTorch's own reads the cuts straight from memory."""
     if cuts.dtype is not torch.int64 or cuts.ndim > 1:
         raise RuntimeError("tensor_split needs an int64 tensor of at most one dimension to cut at")

@@ -9,7 +9,7 @@ from jetfold import _primitives as p
 from jetfold._graph import Node, Primitive, axis_rules
 from jetfold._lowerings.indexing.indexing import counting, position
 from jetfold._lowerings.indexing.scatter import scatter_reduce, tally
-from jetfold._lowerings.registry import aten, decomposition, emit, lowering, require
+from jetfold._lowerings.registry import Computed, aten, decomposition, emit, lowering, require
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -125,7 +125,7 @@ def _embedding_bag(
 
 
 @decomposition(aten.embedding_bag)
-def _public_embedding_bag(table: Tensor, *args: Any) -> Any:
+def _public_embedding_bag(table: Tensor, *args: Any) -> Computed:
     """Here a negative padding index counts from the end. In the private forms it means none."""
     padding = args[7] if len(args) > 7 else None  # one overload lacks it
     if padding is not None and not -len(table) <= padding < len(table):
@@ -135,7 +135,7 @@ def _public_embedding_bag(table: Tensor, *args: Any) -> Any:
 
 
 @decomposition(aten.one_hot)
-def _count_classes(index: Tensor, classes: int) -> Any:
+def _count_classes(index: Tensor, classes: int) -> Computed:
     if classes != -1:
         return NotImplemented
     if not index.numel():

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._graph import Node, Primitive, Shape, axis_rules
-from jetfold._lowerings.registry import aten, decomposition, lowering, require
+from jetfold._graph import Node, Number, Primitive, Shape, axis_rules
+from jetfold._lowerings.registry import Computed, aten, decomposition, lowering, require
 
 MASKS = (torch.bool, torch.uint8)
 
@@ -103,7 +103,7 @@ def index(x: Node, indices: Sequence[Node | None]) -> Node:
     return p.take(chosen.merged, chosen.places, chosen.axis)
 
 
-def has_mask(indices: Sequence[Any]) -> bool:
+def has_mask(indices: Sequence[Tensor | Node | None]) -> bool:
     return any(index is not None and index.dtype in MASKS for index in indices)
 
 
@@ -128,7 +128,7 @@ def without_masks(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | 
 
 
 @decomposition(aten.index.Tensor)
-def _index_by_mask(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+def _index_by_mask(x: Tensor, indices: Sequence[Tensor | None]) -> Computed:
     return aten.index.Tensor(x, without_masks(x, indices)) if has_mask(indices) else NotImplemented
 
 
@@ -149,7 +149,7 @@ def clamped(x: Node, indices: Sequence[Node | None]) -> list[Node | None]:
 
 
 @lowering(aten._unsafe_masked_index)
-def _masked_index(x: Node, mask: Node, indices: Sequence[Node | None], fill: Any) -> Node:
+def _masked_index(x: Node, mask: Node, indices: Sequence[Node | None], fill: Number) -> Node:
     if not x.size:
         return p.full(fill, x.type.with_shape(selection(x, indices).shape))
     return p.where(mask, index(x, clamped(x, indices)), p.like(fill, x))
@@ -177,7 +177,7 @@ def _gather(x: Node, dim: int, index: Node, *, sparse_grad: bool) -> Node:
 
 
 @decomposition(aten.narrow.Tensor)
-def _narrow_at(x: Tensor, dim: int, start: Tensor, length: int) -> Any:
+def _narrow_at(x: Tensor, dim: int, start: Tensor, length: int) -> Computed:
     """A start that differs between samples, or between calls under `jit`, gives a copy."""
     if _torch.state.trace.has_value(start) or start.ndim or start.is_floating_point():
         return NotImplemented

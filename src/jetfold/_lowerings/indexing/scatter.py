@@ -11,9 +11,7 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._autodiff.forward import push
 from jetfold._graph import Node, Nodes, Primitive, Tangents, axis_rules, leaf, substitute
-from jetfold._lowerings.indexing.indexing import (
-    counting,
-)
+from jetfold._lowerings.indexing.indexing import counting
 from jetfold._lowerings.movement.padding import pad
 
 _ORDER = Primitive(

@@ -1,12 +1,11 @@
 """Reductions over consecutive segments of an axis."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from jetfold._lowerings.registry import aten, decomposition, require
+from jetfold._lowerings.registry import Computed, aten, decomposition, require
 
 _REDUCTIONS = {
     "sum": ("sum", 0),
@@ -36,7 +35,7 @@ def _segment_reduce(
     axis: int,
     unsafe: bool,
     initial: float | None,
-) -> Any:
+) -> Computed:
     """Each entry is scattered to its segment, or to one more that is dropped."""
     bounds = lengths if offsets is None else offsets
     valid = bounds is not None and indices is None and reduce in _REDUCTIONS

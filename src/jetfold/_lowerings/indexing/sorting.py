@@ -3,7 +3,7 @@
 A kernel finds only the indices. The values are gathered, and so have a gather's derivatives.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,16 +13,20 @@ from jetfold import _primitives as p
 from jetfold._graph import Fates, Node, Nodes, Primitive, Shape, Type, axis_rules
 from jetfold._lowerings.promotion import promote
 from jetfold._lowerings.reductions.extrema import picked, reduce, reduction, selection_jvp
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Computed, Target, aten, lowering
 
 
-def _ranking(name: str, kernel: Callable[..., Any], count: Callable[..., int]) -> Primitive:
+def _ranking(
+    name: str,
+    kernel: Callable[..., Sequence[Tensor]],
+    count: Callable[..., int],
+) -> Primitive:
     """The indices that `kernel` gives, `count(length, **params)` of them along the axis `dim`."""
 
-    def infer(x: Node, dim: int, **params: Any) -> Type:
+    def infer(x: Node, dim: int, **params: Hashable) -> Type:
         return Type(p.resized(x.shape, dim, count(x.shape[dim], **params)), torch.int64, x.device)
 
-    indices = lambda x, **params: kernel(x, **params).indices
+    indices = lambda x, **params: kernel(x, **params)[1]
     return Primitive(
         name, infer, indices, batch=p.batch_leading("dim"), axes=axis_rules.along("dim")
     )
@@ -52,7 +56,7 @@ def _kthvalue(x: Node, k: int, dim: int, keepdim: bool) -> tuple[Node, Node]:
     return picked(x, dim, keepdim, lambda x, axis: KTH(x, dim=axis, k=k, keepdim=True))
 
 
-def _register_statistic(name: str, target: Any) -> None:
+def _register_statistic(name: str, target: Target) -> None:
     op = _ranking(f"{name}_index", getattr(torch, name), lambda length, **_: 1)
     find = lambda x, axis: op(x, dim=axis, keepdim=True)
     lowering(target)(lambda x, dim, keepdim: picked(x, dim, keepdim, find))
@@ -62,7 +66,7 @@ def _register_median(name: str) -> None:
     """Over a whole tensor there is no index, and entries that tie share the derivative."""
     median = getattr(torch, name)
 
-    def kernel(x: Tensor, dim: Shape) -> Any:
+    def kernel(x: Tensor, dim: Shape) -> Computed:
         return median(x, dim[0]).values
 
     op = reduction(name, kernel, jvp=selection_jvp, kinked=True, singular=False)

@@ -1,14 +1,12 @@
 """Operations that fail on their values: at once where those are known, or else after the run."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from jetfold import _torch
 from jetfold._errors import user_line
 from jetfold._lowerings.linalg.lu import solve_system
-from jetfold._lowerings.registry import aten, decomposition, emit, require
+from jetfold._lowerings.registry import Computed, Overload, aten, decomposition, emit, require
 
 _LinAlgError = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
@@ -27,9 +25,9 @@ def check(info: Tensor, name: str, *, is_matrix: bool) -> None:
     require(info == 0, error)
 
 
-def _check_on_request(op: Any, name: str) -> None:
+def _check_on_request(op: Overload, name: str) -> None:
     @decomposition(op)
-    def checked(a: Tensor, *args: Any, check_errors: bool, **options: Any) -> Any:
+    def checked(a: Tensor, *args: object, check_errors: bool, **options: object) -> Computed:
         if not check_errors:
             return NotImplemented
         results = op(a, *args, **options)
@@ -42,7 +40,7 @@ for _name in ("cholesky_ex", "inv_ex", "lu_factor_ex", "solve_ex"):
 
 
 @decomposition(aten.linalg_solve)
-def _solve(a: Tensor, b: Tensor, *, left: bool) -> Any:
+def _solve(a: Tensor, b: Tensor, *, left: bool) -> Computed:
     """The check asks for the factors alone, and the program then takes those as given."""
     aten.linalg_solve_ex.default(a, b, left=left)  # never run; it has PyTorch check the arguments
     packed, pivots, info = aten.linalg_lu_factor_ex.default(a)
@@ -51,12 +49,12 @@ def _solve(a: Tensor, b: Tensor, *, left: bool) -> Any:
 
 
 @decomposition(aten.cholesky)
-def _cholesky(a: Tensor, upper: bool) -> Any:
+def _cholesky(a: Tensor, upper: bool) -> Computed:
     return aten.linalg_cholesky(a, upper=upper)
 
 
 @decomposition(aten.cholesky_inverse)
-def _check_factor(factor: Tensor, upper: bool) -> Any:
+def _check_factor(factor: Tensor, upper: bool) -> Computed:
     if factor.ndim >= 2:
         error = _LinAlgError(f"cholesky_inverse: a matrix is singular (at {user_line()})")
         require(factor.diagonal(0, -2, -1) != 0, error)

@@ -6,7 +6,6 @@ derivatives pass only through the matrix, so every order and every tangent share
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -177,7 +176,7 @@ def _lu(a: Node, *, pivot: bool) -> tuple[Node, ...]:
 
 
 @lowering(aten.linalg_lu_solve)
-def _lu_solve(packed: Node, pivots: Node, b: Node, *, left: bool, adjoint: bool) -> Any:
+def _lu_solve(packed: Node, pivots: Node, b: Node, *, left: bool, adjoint: bool) -> Node:
     """Here the factors are the variables, so the solve is spelt out."""
     if not left:
         return m.adjoint(_lu_solve(packed, pivots, m.adjoint(b), left=True, adjoint=not adjoint))

@@ -1,13 +1,14 @@
 """What the rules of linear algebra share: parts of matrices, and the family of their kernels."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Nodes, Primitive, Shape, Type, axis_rules
+from jetfold._lowerings.registry import Kernel
 
 
 def adjoint(x: Node) -> Node:
@@ -60,7 +61,7 @@ def column_products(a: Node, b: Node) -> Node:
 def summed_outer(a: Node, b: Node, shape: Shape) -> Node:
     """a bᴴ, summed down to `shape` with no matrix for each of the samples that share it."""
     batch = range(len(shape) - 2)
-    out: list[Any] = [*(axis for axis in batch if shape[axis] != 1), "i", "j"]
+    out: list[Hashable] = [*(axis for axis in batch if shape[axis] != 1), "i", "j"]
     return p.reshape(p.contract(a, [*batch, "i", "k"], p.conj(b), [*batch, "j", "k"], out), shape)
 
 
@@ -68,7 +69,7 @@ def batch_shape(*matrices: Node) -> Shape:
     return p.broadcast_shapes(*(x.shape[:-2] for x in matrices))
 
 
-def last_type(*args: Node, **_: Any) -> Type:
+def last_type(*args: Node, **_: object) -> Type:
     """The type of the last argument, with its leading axes broadcast against the first's."""
     return args[-1].type.with_shape(batch_shape(args[0], args[-1]) + args[-1].shape[-2:])
 
@@ -84,7 +85,7 @@ def cubic(factor: float) -> Callable[[Node], int]:
 
 
 def matrix_primitive(
-    name: str, infer: Callable[..., Any], kernel: Callable[..., Any], **rules: Any
+    name: str, infer: Callable[..., Type | list[Type]], kernel: Kernel, **rules: Any
 ) -> Primitive:
     """A primitive whose arguments have equally many leading axes, which its kernel broadcasts."""
     return Primitive(

@@ -1,7 +1,5 @@
 """The pseudoinverse, and least squares, whose solution is a product with it."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,7 @@ from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node, Tangents
 from jetfold._lowerings.linalg import matrices as m
-from jetfold._lowerings.registry import aten, decomposition, emit, lowering
+from jetfold._lowerings.registry import Computed, aten, decomposition, emit, lowering
 from jetfold._targets import target_of
 
 
@@ -34,7 +32,9 @@ def _pinv_jvp(node: Node, tangents: Tangents) -> Node | None:
     return p.swap(_tall_tangent(p.swap(a), p.swap(node), p.swap(da)))
 
 
-def _pinv_kernel(a: Tensor, *tolerances: Tensor, names: tuple[str, ...], hermitian: bool) -> Any:
+def _pinv_kernel(
+    a: Tensor, *tolerances: Tensor, names: tuple[str, ...], hermitian: bool
+) -> Computed:
     return torch.linalg.pinv(a, hermitian=hermitian, **dict(zip(names, tolerances, strict=True)))
 
 
@@ -70,7 +70,7 @@ def _validate(a: Tensor, b: Tensor, driver: str) -> None:
 
 
 @decomposition(aten.linalg_lstsq)
-def _lstsq(a: Tensor, b: Tensor, rcond: float | None, *, driver: str | None) -> Any:
+def _lstsq(a: Tensor, b: Tensor, rcond: float | None, *, driver: str | None) -> Computed:
     """The driver decides which of the other results are empty."""
     driver = (driver or target_of(a.device).kernels.lstsq_driver).lower()
     _validate(a, b, driver)

@@ -14,7 +14,7 @@ from jetfold import _torch
 from jetfold._graph import Node, Primitive, Tangents, Type
 from jetfold._lowerings.linalg import matrices as m
 from jetfold._lowerings.linalg.lu import inverse
-from jetfold._lowerings.registry import aten, decomposition, lowering
+from jetfold._lowerings.registry import Computed, Kernel, Lowered, aten, decomposition, lowering
 
 
 def _off_diagonal_ratio(x: Node, denominator: Node) -> Node:
@@ -35,10 +35,10 @@ def _nothing(a: Node) -> Node:
     return p.zeros(a.type.with_shape((0,)))
 
 
-def _values_only(whole: Primitive, part: int, kernel: Any, **options: Any) -> Primitive:
+def _values_only(whole: Primitive, part: int, kernel: Kernel, **options: Any) -> Primitive:
     """One part of a decomposition, by a cheaper kernel. Its derivative needs the whole."""
 
-    def jvp(node: Node, tangents: Tangents) -> Any:
+    def jvp(node: Node, tangents: Tangents) -> Lowered:
         assert whole.jvp is not None
         return whole.jvp(whole(*node.args, **node.params, **options), tangents)[part]
 
@@ -152,15 +152,15 @@ def _svd(a: Node, full: bool, vectors: bool, *, driver: str | None) -> tuple[Nod
 
 
 @decomposition(aten.linalg_eigvalsh)
-def _eigvalsh(a: Tensor, triangle: str) -> Any:
+def _eigvalsh(a: Tensor, triangle: str) -> Computed:
     return aten._linalg_eigh(a, triangle, _torch.state.trace.varies(a))[0]
 
 
 @decomposition(aten.linalg_eigvals)
-def _eigvals(a: Tensor) -> Any:
+def _eigvals(a: Tensor) -> Computed:
     return aten.linalg_eig(a)[0] if _torch.state.trace.varies(a) else aten._linalg_eigvals(a)
 
 
 @decomposition(aten.linalg_svdvals)
-def _svdvals(a: Tensor, *, driver: str | None) -> Any:
+def _svdvals(a: Tensor, *, driver: str | None) -> Computed:
     return aten._linalg_svd(a, False, _torch.state.trace.varies(a), driver=driver)[1]

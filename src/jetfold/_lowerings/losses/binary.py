@@ -1,7 +1,6 @@
 """Losses for two classes, on probabilities and on logits."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from jetfold._lowerings.losses.reduction import NONE, reduced, weighted
 from jetfold._lowerings.pointwise.activations import SIGMOID
 from jetfold._lowerings.pointwise.special import LOG1P, LOGSIGMOID
 from jetfold._lowerings.promotion import promote, widened
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Computed, aten, lowering
 
 _SMALLEST_VARIANCE, _SMALLEST_LOG = 1e-12, -100
 """PyTorch's bounds, which keep the loss and its gradient finite at probabilities of 0 and 1."""
@@ -51,7 +50,9 @@ def _binary_cross_entropy(x: Node, target: Node, weight: Node | None, reduction:
     return reduced(weighted(losses, weight), reduction)
 
 
-def _logistic_kernel(x: Tensor, total: Tensor, positive: Tensor, out: Tensor | None = None) -> Any:
+def _logistic_kernel(
+    x: Tensor, total: Tensor, positive: Tensor, out: Tensor | None = None
+) -> Computed:
     return torch.sub((total - positive) * x, total * aten.log_sigmoid.default(x), out=out)
 
 

@@ -89,7 +89,7 @@ def _gradient_kernel(scores: Tensor, *rest: Tensor, blank: int, forgiving: bool)
 
 
 def _gradient(
-    scores: Node, labels: Node, frames: Node, lengths: Node, blank: int, **_: Any
+    scores: Node, labels: Node, frames: Node, lengths: Node, blank: int, **_: object
 ) -> Node:
     ones = p.full(1, scores.type.with_shape(scores.shape[:-2]))
     losses = functools.partial(

@@ -1,7 +1,6 @@
 """Losses on the difference between a prediction and its target."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,15 @@ from jetfold import _primitives as p
 from jetfold._graph import Node
 from jetfold._lowerings.losses.reduction import reduced
 from jetfold._lowerings.promotion import promote, widened
-from jetfold._lowerings.registry import aten, emit, lowering, replacement, require
+from jetfold._lowerings.registry import (
+    Computed,
+    Lowered,
+    aten,
+    emit,
+    lowering,
+    replacement,
+    require,
+)
 
 
 def _error(x: Node, target: Node) -> Node:
@@ -24,7 +31,7 @@ def _mse(x: Node, target: Node, reduction: int) -> Node:
 
 
 @lowering(aten.l1_loss)
-def _l1(x: Node, target: Node, reduction: int) -> Any:
+def _l1(x: Node, target: Node, reduction: int) -> Lowered:
     error = _error(x, target)
     return NotImplemented if error.dtype.is_complex else reduced(p.ABS(error), reduction)
 
@@ -52,7 +59,7 @@ def _huber(x: Node, target: Node, reduction: int, delta: float) -> Node:
 
 
 @lowering(aten.smooth_l1_loss)
-def _smooth_l1(x: Node, target: Node, reduction: int, beta: float) -> Any:
+def _smooth_l1(x: Node, target: Node, reduction: int, beta: float) -> Lowered:
     return _huber(x, target, reduction, beta) / beta if beta else _l1(x, target, reduction)
 
 
@@ -70,7 +77,7 @@ def _gaussian_nll(
     full: bool = False,
     eps: float = 1e-6,
     reduction: str = "mean",
-) -> Any:
+) -> Computed:
     """PyTorch's own asks Python whether a variance is negative, which `vmap` cannot answer."""
     if not isinstance(var, Tensor):
         var = torch.full_like(input, var)

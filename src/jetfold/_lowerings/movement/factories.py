@@ -1,6 +1,6 @@
 """Tensors made from nothing but numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -10,37 +10,41 @@ from jetfold._graph import Node, Primitive, Shape, Type
 from jetfold._lowerings.pointwise.arithmetic import LERP
 from jetfold._lowerings.pointwise.conversions import resolved
 from jetfold._lowerings.promotion import result_dtype, widened
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Device, Dtype, Layout, Overload, Target, aten, lowering
 
 
-def _filled(shape: Shape, value: p.Operand, dtype: Any, device: Any, layout: Any) -> Any:
+def _filled(
+    shape: Shape, value: p.Operand, dtype: torch.dtype, device: Device, layout: Layout
+) -> Node:
     if layout not in (None, torch.strided):
         return NotImplemented
     return p.broadcast(p.like(value, p.scalar(0, dtype, resolved(device))), shape)
 
 
 @lowering(aten.full.default, numbers=(1,))
-def _full(shape: Shape, value: p.Operand, *, dtype: Any, device: Any, layout: Any, **_: Any) -> Any:
+def _full(
+    shape: Shape, value: p.Operand, *, dtype: Dtype, device: Device, layout: Layout, **_: object
+) -> Node:
     return _filled(shape, value, dtype or result_dtype(value), device, layout)
 
 
 @lowering(aten.scalar_tensor, numbers=(0,))
-def _scalar_tensor(value: p.Operand, *, dtype: Any, **options: Any) -> Any:
+def _scalar_tensor(value: p.Operand, *, dtype: Dtype, **options: Any) -> Node:
     return _full((), value, dtype=dtype or torch.get_default_dtype(), **options)
 
 
 @lowering(aten.new_full, numbers=(2,))
-def _new_full(x: Node, shape: Shape, value: p.Operand, **options: Any) -> Any:
+def _new_full(x: Node, shape: Shape, value: p.Operand, **options: Any) -> Node:
     dtype, device = options["dtype"] or x.dtype, options["device"] or x.device
     return _filled(shape, value, dtype, device, options["layout"])
 
 
 @lowering(aten.full_like, numbers=(1,))
-def _full_like(x: Node, value: p.Operand, **options: Any) -> Any:
+def _full_like(x: Node, value: p.Operand, **options: Any) -> Node:
     return _new_full(x, x.shape, value, **options)
 
 
-def _constant(value: float, plain: list[Any], new: list[Any], like: list[Any]) -> None:
+def _constant(value: float, plain: list[Target], new: list[Target], like: list[Target]) -> None:
     lowering(*plain)(lambda shape, *_, **options: _full(shape, value, **options))
     lowering(*new)(lambda x, shape, *_, **options: _new_full(x, shape, value, **options))
     lowering(*like)(lambda x, **options: _full_like(x, value, **options))
@@ -68,8 +72,8 @@ FACTORY = Primitive(
 """A constant with no structure that a rewrite could use."""
 
 
-def _factory(op: Any) -> Callable[..., Any]:
-    def lower(*args: Any, dtype: Any, device: Any, layout: Any, **_: Any) -> Any:
+def _factory(op: Overload) -> Callable[..., Node]:
+    def lower(*args: Hashable, dtype: Dtype, device: Device, layout: Layout, **_: object) -> Node:
         if layout not in (None, torch.strided):
             return NotImplemented
         example = op(*args, dtype=dtype)
@@ -108,7 +112,9 @@ for _op in (
 
 
 @lowering(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
-def _linspace(start: p.Operand, end: p.Operand, steps: int, *, dtype: Any, **options: Any) -> Any:
+def _linspace(
+    start: p.Operand, end: p.Operand, steps: int, *, dtype: Dtype, **options: Any
+) -> Node:
     """With a tensor for an end, which may be mapped or differentiated."""
     dtype = dtype or torch.get_default_dtype()
     if not dtype.is_floating_point or result_dtype(start, end).is_complex:
@@ -118,6 +124,6 @@ def _linspace(start: p.Operand, end: p.Operand, steps: int, *, dtype: Any, **opt
 
 
 @lowering(aten.logspace.Tensor_Tensor, aten.logspace.Tensor_Scalar, aten.logspace.Scalar_Tensor)
-def _logspace(start: p.Operand, end: p.Operand, steps: int, base: float, **options: Any) -> Any:
+def _logspace(start: p.Operand, end: p.Operand, steps: int, base: float, **options: Any) -> Node:
     exponents = _linspace(start, end, steps, **options)
     return exponents if exponents is NotImplemented else p.like(base, exponents) ** exponents

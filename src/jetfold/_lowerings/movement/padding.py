@@ -23,7 +23,7 @@ def _padded_shape(shape: Shape, widths: Sequence[int]) -> Shape:
     return shape
 
 
-def _padded_type(x: Node, widths: Shape, **_: Any) -> Type:
+def _padded_type(x: Node, widths: Shape, **_: object) -> Type:
     return x.type.with_shape(_padded_shape(x.shape, widths))
 
 
@@ -84,7 +84,7 @@ lowering(aten.constant_pad_nd)(pad)
 def _border(mode: str) -> Callable[[Node, Shape], Node]:
     """Padding that repeats entries, on PyTorch's kernels, which take exactly two leading axes."""
 
-    def on_planes(suffix: str, x: torch.Tensor, shape: Shape, *args: Any) -> torch.Tensor:
+    def on_planes(suffix: str, x: torch.Tensor, shape: Shape, *args: Shape) -> torch.Tensor:
         rank = len(args[-1]) // 2
         kernel = getattr(aten, f"{mode}_pad{rank}d{suffix}").default
         planes = x.reshape(-1, 1, *x.shape[-rank:])

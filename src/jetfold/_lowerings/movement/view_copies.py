@@ -1,14 +1,12 @@
 """The forms of views that share no memory: `*_copy` reads, and `*_scatter` writes."""
 
-from typing import Any
-
 from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._graph import Node
+from jetfold._graph import Node, Number
 from jetfold._lowerings.movement import views, windows  # noqa: F401  (their rules are copied)
-from jetfold._lowerings.registry import LOWERINGS, aten, decomposition, lowering
+from jetfold._lowerings.registry import LOWERINGS, Overload, aten, decomposition, lowering
 
 _COPIED = """_conj _neg_view _reshape_alias alias detach diagonal expand permute select slice split
 split_with_sizes squeeze t transpose unbind unfold unsqueeze view"""
@@ -24,9 +22,9 @@ def _narrow_copy(x: Node, dim: int, start: int, count: int) -> Node:
     return p.narrow(x, dim, start + x.shape[dim] * (start < 0), count)
 
 
-def _register_scatter(op: Any, view: Any) -> None:
+def _register_scatter(op: Overload, view: Overload) -> None:
     @decomposition(op)
-    def scatter(x: Tensor, source: Tensor, *args: Any) -> Tensor:
+    def scatter(x: Tensor, source: Tensor, *args: int | None) -> Tensor:
         result = x.clone()
         overwrite(view(result, *args), source)
         return result
@@ -48,7 +46,7 @@ _register_scatter(aten.diagonal_scatter, aten.diagonal.default)
 
 
 @decomposition(aten.fill_diagonal_.default)
-def _fill_diagonal(x: Tensor, value: Any, wrap: bool) -> Tensor:
+def _fill_diagonal(x: Tensor, value: Number, wrap: bool) -> Tensor:
     """PyTorch's own goes through `as_strided`, which hides the diagonal from the planner."""
     if x.ndim < 2:
         raise RuntimeError("dimensions must larger than 1")

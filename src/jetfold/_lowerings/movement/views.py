@@ -1,14 +1,13 @@
 """Views. The tracer writes through a view by transposing its lowering."""
 
 import itertools
-from typing import Any
 
 from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node, Shape
-from jetfold._lowerings.registry import aten, decomposition, lowering
+from jetfold._lowerings.registry import Computed, aten, decomposition, lowering
 
 lowering(aten.view.default, aten._unsafe_view, aten._reshape_copy)(p.reshape)
 lowering(aten.permute)(p.permute)
@@ -19,7 +18,7 @@ lowering(aten._conj, aten._conj_physical)(p.conj)
 
 
 @lowering(aten.alias, aten.clone, aten.lift)
-def _same(x: Node, **_: Any) -> Node:
+def _same(x: Node, **_: object) -> Node:
     return x
 
 
@@ -97,6 +96,6 @@ def _diag_embed(x: Node, offset: int, first: int, second: int) -> Node:
 
 
 @decomposition(aten.detach_.default)
-def _detach_in_place(x: Tensor) -> Any:
+def _detach_in_place(x: Tensor) -> Computed:
     """`torch.tensor` ends with this on the meta device, for a tensor that has no history."""
     return NotImplemented if x.requires_grad or _torch.state.trace.varies(x) else x

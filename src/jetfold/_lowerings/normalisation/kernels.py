@@ -1,7 +1,6 @@
 """The three ways in which layers standardise, on PyTorch's kernels: columns, rows and groups."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +9,11 @@ from jetfold import _primitives as p
 from jetfold._graph import Node, Nodes, axis_rules
 from jetfold._lowerings.images.channels import as_image, batch_images
 from jetfold._lowerings.normalisation.rules import Kind, standardiser
-from jetfold._lowerings.registry import aten
+from jetfold._lowerings.registry import Computed, aten
 from jetfold._targets import target_of
 
 
-def _columns_forward(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Any:
+def _columns_forward(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Computed:
     x, scale, shift = x.contiguous(), scale.contiguous(), shift.contiguous()
     longest = target_of(x.device).kernels.exact_column
     if longest is None or x.shape[0] <= longest:
@@ -25,7 +24,7 @@ def _columns_forward(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Any
     return y, mean, (variance + eps).rsqrt()
 
 
-def _columns_backward(*tensors: Tensor, eps: float) -> Any:
+def _columns_backward(*tensors: Tensor, eps: float) -> Computed:
     t, x, mean, r, scale = (tensor.contiguous() for tensor in tensors)
     kernel = aten.native_batch_norm_backward.default
     return kernel(t, x, scale, None, None, mean, r, True, eps, [True] * 3)
@@ -59,7 +58,7 @@ COLUMNS = standardiser(
 """Standardises each column of a matrix, then scales and shifts it."""
 
 
-def _rows_backward(t: Tensor, x: Tensor, mean: Tensor, r: Tensor, eps: float) -> Any:
+def _rows_backward(t: Tensor, x: Tensor, mean: Tensor, r: Tensor, eps: float) -> Computed:
     kernel, mask = aten.native_layer_norm_backward.default, [True, False, False]
     return kernel(t, x, x.shape[1:], mean.contiguous(), r.contiguous(), None, None, mask)[0]
 
@@ -79,7 +78,7 @@ ROWS = standardiser(
 """Standardises each row of a matrix."""
 
 
-def _groups_forward(x: Tensor, width: int, eps: float) -> Any:
+def _groups_forward(x: Tensor, width: int, eps: float) -> Computed:
     count, length, channels = x.shape
 
     def spread(statistic: Tensor) -> Tensor:
@@ -93,7 +92,7 @@ def _groups_forward(x: Tensor, width: int, eps: float) -> Any:
     return y.movedim(1, -1).squeeze(1), spread(mean) + centre, spread(r)
 
 
-def _groups_backward(t: Tensor, x: Tensor, *statistics: Tensor, width: int, eps: float) -> Any:
+def _groups_backward(t: Tensor, x: Tensor, *statistics: Tensor, width: int, eps: float) -> Computed:
     count, length, channels = x.shape
     result = aten.native_group_norm_backward.default(
         as_image(t.unsqueeze(1)),

@@ -5,7 +5,7 @@ decompositions record those writes.
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from jetfold._lowerings.normalisation.kernels import COLUMNS, GROUPS, ROWS
 from jetfold._lowerings.pointwise.activations import RELU
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.reductions import mean as mean_of
-from jetfold._lowerings.registry import aten, decomposition, emit, lowering
+from jetfold._lowerings.registry import Computed, Overload, aten, decomposition, emit, lowering
 from jetfold._targets import target_of
 
 
@@ -47,7 +47,9 @@ def _native_layer_norm(
 lowering(aten.layer_norm)(lambda *args: _native_layer_norm(*args[:5])[0])
 
 
-def by_groups(x: Node, groups: int, weight: Any, bias: Any, eps: float) -> list[Node]:
+def by_groups(
+    x: Node, groups: int, weight: Node | None, bias: Node | None, eps: float
+) -> list[Node]:
     """The result, and the mean and r of each sample and group."""
     x, (count, channels) = widened(x), x.shape[:2]
     if x.ndim == 2 or not x.size or not target_of(x.device).kernels.grouped_channels_last:
@@ -65,13 +67,22 @@ def by_groups(x: Node, groups: int, weight: Any, bias: Any, eps: float) -> list[
 
 
 @lowering(aten.group_norm)
-def _group_norm(x: Node, groups: int, weight: Any, bias: Any, eps: float, cudnn: bool) -> Node:
+def _group_norm(
+    x: Node, groups: int, weight: Node | None, bias: Node | None, eps: float, cudnn: bool
+) -> Node:
     return by_groups(x, groups, weight, bias, eps)[0]
 
 
 @lowering(aten.native_group_norm)
 def _native_group_norm(
-    x: Node, weight: Any, bias: Any, count: int, channels: int, area: int, groups: int, eps: float
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    count: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
 ) -> list[Node]:
     y, mean, r = by_groups(p.reshape(x, (count, channels, area)), groups, weight, bias, eps)
     return [p.reshape(y, x.shape), mean, r]
@@ -88,7 +99,9 @@ def by_batch(x: Node, weight: Node | None, bias: Node | None, eps: float) -> lis
     return [channels_first(p.reshape(y, image.shape)), mean, r]
 
 
-def _by_given(x: Node, weight: Any, bias: Any, mean: Node, variance: Node, eps: float) -> Node:
+def _by_given(
+    x: Node, weight: Node | None, bias: Node | None, mean: Node, variance: Node, eps: float
+) -> Node:
     image = channels_last(widened(x))
     scale = _affine(p.RSQRT(p.like(variance, image) + eps), weight, None)
     shift = _affine(-(p.like(mean, image) * scale), None, bias)
@@ -97,24 +110,38 @@ def _by_given(x: Node, weight: Any, bias: Any, mean: Node, variance: Node, eps: 
 
 @lowering(aten.batch_norm)
 def _batch_norm(
-    x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    mean: Node | None,
+    variance: Node | None,
+    training: bool,
+    *rest: float,
 ) -> Node:
     if training:
         return by_batch(x, weight, bias, rest[1])[0]
+    assert mean is not None and variance is not None  # PyTorch says which is missing
     return _by_given(x, weight, bias, mean, variance, rest[1])
 
 
 @lowering(aten.instance_norm)
 def _instance_norm(
-    x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    mean: Node | None,
+    variance: Node | None,
+    training: bool,
+    *rest: float,
 ) -> Node:
     if training:
         return by_groups(x, x.shape[1], weight, bias, rest[1])[0]
+    assert mean is not None and variance is not None  # PyTorch says which is missing
     return _by_given(x, weight, bias, mean, variance, rest[1])
 
 
 @lowering(aten.native_batch_norm)
-def _native_batch_norm(x: Node, weight: Any, bias: Any, *rest: Any) -> list[Node]:
+def _native_batch_norm(x: Node, weight: Node | None, bias: Node | None, *rest: float) -> list[Node]:
     """Only training without running statistics gets here."""
     return by_batch(x, weight, bias, rest[-1])
 
@@ -138,7 +165,13 @@ def _weight_norm_interface(direction: Node, length: Node, dim: int) -> list[Node
 
 
 def _running_statistics(
-    x: Node, weight: Any, bias: Any, running: Any, momentum: float, eps: float, instances: bool
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    running: Sequence[Node | None],
+    momentum: float,
+    eps: float,
+    instances: bool,
 ) -> list[Node | None]:
     """The layer's own node is built again, and merges with the one that gave its result."""
     if instances:
@@ -155,7 +188,13 @@ def _running_statistics(
     ]
 
 
-def _track(x: Tensor, weight: Any, bias: Any, running: Any, *settings: Any) -> None:
+def _track(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running: Sequence[Tensor | None],
+    *settings: float,
+) -> None:
     if x.numel():
         updated = emit(_running_statistics, x, weight, bias, running, *settings)
         for old, new in zip(running, updated, strict=True):
@@ -163,9 +202,16 @@ def _track(x: Tensor, weight: Any, bias: Any, running: Any, *settings: Any) -> N
                 old.copy_(new.detach())
 
 
-def _tracking(op: Any) -> None:
+def _tracking(op: Overload) -> None:
     @decomposition(op)
-    def layer(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+    def layer(
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        mean: Tensor | None,
+        variance: Tensor | None,
+        *rest: float,
+    ) -> Computed:
         training, momentum, eps = rest[:3]
         if not training or (mean is None and variance is None):
             return NotImplemented
@@ -179,14 +225,23 @@ _tracking(aten.instance_norm.default)
 
 
 @decomposition(aten.native_batch_norm)
-def _native_layer(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
-    training, momentum, eps = rest
+def _native_layer(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Computed:
     if not training:
         y = torch.batch_norm(x, weight, bias, mean, variance, False, momentum, eps, False)
+        assert mean is not None  # or the layer has raised
         return y, mean.new_zeros(0), mean.new_zeros(0)
     if mean is None and variance is None:
         return NotImplemented
-    results = torch.native_batch_norm(x, weight, bias, None, None, *rest)
+    results = torch.native_batch_norm(x, weight, bias, None, None, True, momentum, eps)
     _track(x, weight, bias, (mean, variance), momentum, eps, False)
     return results
 

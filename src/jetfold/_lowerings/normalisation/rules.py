@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Primitive, Tangents, Type
+from jetfold._graph import Node, Nodes, Primitive, Results, Tangents, Type
 from jetfold._graph.axis_rules import AxisRule
+from jetfold._lowerings.registry import Kernel
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,11 @@ class Kind:
     """`(x)` gives n."""
     total: Callable[..., Node]
     """`(x)` gives Σx, as a statistic."""
-    forward: Callable[..., Any]
+    forward: Kernel
     """The kernel `(x, *scale_and_shift)` gives the result, the mean and r."""
-    backward: Callable[..., Any]
+    backward: Kernel
     """The kernel `(t, x, mean, r)` gives P t. With a scale, it gives scale · P t, Σ(t x̂) and Σt."""
-    batch: Callable[[Node, Nodes, Sequence[bool], int], Any]
+    batch: Callable[[Node, Nodes, Sequence[bool], int], Results]
     axes: AxisRule
 
 
@@ -129,7 +130,7 @@ def standardiser(kind: Kind) -> Primitive:
 
     # The next two rules give x its total derivative, and so none to its mean and r.
 
-    def backward_jvp(node: Node, tangents: Tangents) -> Any:
+    def backward_jvp(node: Node, tangents: Tangents) -> Node | Tangents | None:
         at, (dt, dx, _, _, scale) = point_of(node), (*tangents, None)[:5]
         t, u = at.project(node.args[0]), None if dx is None else at.project(dx)
         linear = (None, None, None) if dt is None else at.project(dt)[1:]
@@ -152,7 +153,7 @@ def standardiser(kind: Kind) -> Primitive:
             None if u is None else at.inner(t, u),
         ][: len(node.args)]
 
-    def backward_type(t: Node, x: Node, mean: Node, *rest: Node, **_: Any) -> Type | list[Type]:
+    def backward_type(t: Node, x: Node, mean: Node, *rest: Node, **_: object) -> Type | list[Type]:
         return [x.type, mean.type, mean.type] if len(rest) > 1 else x.type
 
     backward: Primitive = Primitive(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
@@ -10,15 +10,15 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Primitive
 from jetfold._lowerings.pointwise.arithmetic import unary
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Computed, aten, lowering
 
 
-def with_out(name: str, keyword: str = "out") -> Any:
+def with_out(name: str, keyword: str = "out") -> Callable[..., Tensor]:
     """The kernel of an ATen operation whose Python binding takes no `out=`."""
     packet = getattr(aten, name)
     plain, writing = packet.default, getattr(packet, keyword)
 
-    def kernel(*args: Any, out: torch.Tensor | None = None, **params: Any) -> Any:
+    def kernel(*args: Tensor, out: torch.Tensor | None = None, **params: Hashable) -> Tensor:
         return plain(*args, **params) if out is None else writing(*args, **params, **{keyword: out})
 
     kernel.__name__ = name
@@ -99,14 +99,14 @@ def _gate(name: str) -> Primitive:
     return gate
 
 
-def _gated(name: str, *names: str, forward_only: str = "", **fixed: Any) -> Primitive:
+def _gated(name: str, *names: str, forward_only: str = "", **fixed: Hashable) -> Primitive:
     """A piecewise linear activation. Its tangent, in either mode, is PyTorch's backward kernel.
 
     `names` are its parameters, and `fixed` holds those that only the backward kernel takes.
     """
     gate = _gate(name)
 
-    def tangent(t: Node, y: Node, x: Node, **params: Any) -> Node:
+    def tangent(t: Node, y: Node, x: Node, **params: Hashable) -> Node:
         params.pop(forward_only, None)
         return gate(t, x, **params, **fixed)
 
@@ -136,7 +136,7 @@ PRELU = p.pointwise(
 lowering(aten._prelu_kernel)(PRELU)
 
 
-def _hardswish_slope_kernel(x: Tensor, out: Tensor | None = None) -> Any:
+def _hardswish_slope_kernel(x: Tensor, out: Tensor | None = None) -> Computed:
     slope = aten.hardswish_backward.default(x.new_ones(()).expand(x.shape), x)
     return slope if out is None else out.copy_(slope)
 
@@ -175,7 +175,7 @@ for _op in (HARDSIGMOID, HARDSWISH, MISH):
 _elu_backward = with_out("elu_backward", "grad_input")
 
 
-def _elu_slope_kernel(x: Tensor, out: Tensor | None = None, **params: Number) -> Any:
+def _elu_slope_kernel(x: Tensor, out: Tensor | None = None, **params: Number) -> Computed:
     ones = x.new_ones(()).expand(x.shape)
     return _elu_backward(ones, **params, is_result=False, self_or_result=x, out=out)
 

@@ -5,7 +5,6 @@ PyTorch gives most of these a derivative of zero, without a word. Here they have
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -71,7 +70,7 @@ def _orthogonal(name: str, first: Callable[[Node], Node], step: Step, shift: boo
     kernel = p.pointwise(name, getattr(torch.special, name), refusal)
 
     @lowering(getattr(aten, f"special_{name}"))
-    def lower(x: Any, degree: Any) -> Node:
+    def lower(x: p.Operand, degree: Node | float) -> Node:
         if isinstance(degree, Node) or not isinstance(x, Node):
             return kernel(*promote(x, degree, inexact=True))
         x = widened(floating(x))

@@ -1,6 +1,6 @@
 """Complex numbers: their parts, and the functions of them that are not holomorphic."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from jetfold._graph import ALL, Node, Primitive, Tangents, Type, axis_rules
 from jetfold._lowerings.pointwise.activations import COS, SIN
 from jetfold._lowerings.pointwise.squares import KINKS, Kink, whole
 from jetfold._lowerings.promotion import floating
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Kernel, aten, lowering
 
 
 def _real_dtype(x: Node) -> torch.dtype:
@@ -70,9 +70,7 @@ def make_complex(real_part: Node, imaginary_part: Node) -> Node:
     return COMPLEX(*p.unify(real_part, imaginary_part))
 
 
-def _not_holomorphic(
-    name: str, kernel: Callable[..., Any], tangent: p.Partial, **options: Any
-) -> Primitive:
+def _not_holomorphic(name: str, kernel: Kernel, tangent: p.Partial, **options: Any) -> Primitive:
     """The Jacobian is not a complex number, so reverse mode transposes the JVP."""
     op = p.pointwise(name, kernel, tangent, **options)
     op.pullback = None

@@ -1,22 +1,20 @@
 """Copies to another dtype or device, and into another tensor."""
 
-from typing import Any
-
 import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Primitive, Shape, axis_rules
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Device, Dtype, Layout, Lowered, aten, lowering
 
 
 @lowering(aten._to_copy)
-def _to_copy(x: Node, *, dtype: Any, layout: Any, device: Any, **_: Any) -> Any:
+def _to_copy(x: Node, *, dtype: Dtype, layout: Layout, device: Device, **_: object) -> Lowered:
     if layout not in (None, torch.strided):
         return NotImplemented
     return p.convert(x, dtype, None if device is None else resolved(device))
 
 
-def resolved(device: Any) -> torch.device:
+def resolved(device: Device) -> torch.device:
     """The device, with its index, on which a factory would put a tensor."""
     return p.CPU if device is None else torch.empty(0, device=device).device
 

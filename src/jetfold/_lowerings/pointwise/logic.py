@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -88,5 +87,5 @@ def _isin(x: p.Operand, members: p.Operand, *, assume_unique: bool, invert: bool
 
 
 @decomposition(aten._assert_async)
-def _assert(condition: torch.Tensor, message: str = "an assertion on a tensor failed") -> Any:
+def _assert(condition: torch.Tensor, message: str = "an assertion on a tensor failed") -> None:
     require(condition.bool(), RuntimeError(message))

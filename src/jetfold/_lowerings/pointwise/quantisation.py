@@ -1,7 +1,6 @@
 """Fake quantisation. Its derivative passes straight through, wherever no clamp holds."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -22,7 +21,9 @@ STRAIGHT_THROUGH = p.pointwise(
 """The value of the first argument with the derivative of the second, which has the same type."""
 
 
-def _quantised(x: Node, scale: p.Operand, zero: p.Operand, low: int, high: int) -> Any:
+def _quantised(
+    x: Node, scale: p.Operand, zero: p.Operand, low: int, high: int
+) -> tuple[Node, Node]:
     """The result, and where it lies within range. PyTorch's scales are in single precision."""
     single = p.scalar(0, torch.float32, x.device)
     scale, wide = p.like(scale, single), p.convert(x, torch.promote_types(x.dtype, torch.float32))
@@ -38,7 +39,9 @@ lowering(aten.fake_quantize_per_tensor_affine_cachemask)(_quantised)
 
 
 @lowering(aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams)
-def _by_tensors(x: Node, scale: Node, zero: Node, enabled: Node, low: int, high: int) -> Any:
+def _by_tensors(
+    x: Node, scale: Node, zero: Node, enabled: Node, low: int, high: int
+) -> tuple[Node, Node]:
     number: Callable[[Node], Node] = lambda v: p.reshape(v, ())
     result, inside = _quantised(x, number(scale), number(zero), low, high)
     off = number(enabled) <= 0
@@ -46,6 +49,8 @@ def _by_tensors(x: Node, scale: Node, zero: Node, enabled: Node, low: int, high:
 
 
 @lowering(aten.fake_quantize_per_channel_affine_cachemask)
-def _by_channel(x: Node, scale: Node, zero: Node, axis: int, low: int, high: int) -> Any:
+def _by_channel(
+    x: Node, scale: Node, zero: Node, axis: int, low: int, high: int
+) -> tuple[Node, Node]:
     shape = p.resized((1,) * x.ndim, axis, x.shape[axis])
     return _quantised(x, p.reshape(scale, shape), p.reshape(zero, shape), low, high)

@@ -1,8 +1,5 @@
 """Functions with jumps: rounding, remainders, and the sign and exponent of a float."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 
 from jetfold import _primitives as p
@@ -10,10 +7,10 @@ from jetfold._graph import Node, Primitive, axis_rules
 from jetfold._lowerings.pointwise.arithmetic import binary
 from jetfold._lowerings.pointwise.special import EXP2
 from jetfold._lowerings.promotion import floating, promote, widened
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Kernel, aten, lowering
 
 
-def _piecewise(name: str, kernel: Callable[..., Any], *partials: p.Partial | None) -> Primitive:
+def _piecewise(name: str, kernel: Kernel, *partials: p.Partial | None) -> Primitive:
     """Without partials it is piecewise constant: its slope is 0, but results backpropagate."""
     return p.pointwise(name, kernel, *(partials or [None]), kinked=True, singular=False)
 

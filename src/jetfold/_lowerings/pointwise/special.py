@@ -14,7 +14,7 @@ from jetfold._lowerings.pointwise.arithmetic import binary, unary
 from jetfold._lowerings.pointwise.complex import absolute
 from jetfold._lowerings.promotion import floating, widened
 from jetfold._lowerings.refusals import no_derivative
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Kernel, aten, lowering
 from jetfold._targets import target_of
 
 _LN2, _ROOT_PI = math.log(2), math.sqrt(math.pi)
@@ -27,7 +27,7 @@ def function(name: str, slope: Callable[[Node, Node], Node], **flags: Any) -> Pr
     return op
 
 
-def _kernel(name: str) -> Any:
+def _kernel(name: str) -> Kernel:
     module = torch.special if name.startswith("special_") else torch
     return getattr(module, name.removeprefix("special_"))
 

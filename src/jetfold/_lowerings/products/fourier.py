@@ -1,8 +1,7 @@
 """Fourier transforms. All of `torch.fft` comes down to three linear kernels."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +11,19 @@ from jetfold._errors import user_line
 from jetfold._graph import ALL, Node, Primitive, Shape, Tangents, Type, axis_rules, typical
 from jetfold._lowerings.movement.factories import FACTORY
 from jetfold._lowerings.pointwise.conversions import resolved
-from jetfold._lowerings.registry import aten, decomposition, emit, lowering, require
+from jetfold._lowerings.registry import (
+    Computed,
+    Device,
+    Dtype,
+    Kernel,
+    Lowered,
+    Overload,
+    aten,
+    decomposition,
+    emit,
+    lowering,
+    require,
+)
 
 _UNSCALED, _BY_ROOT, _BY_SIZE = range(3)
 """ATen's codes for what a transform is divided by."""
@@ -23,7 +34,9 @@ def _flops(node: Node) -> int:
     return 5 * signal.size * math.prod(signal.shape[a] for a in node.params["dim"]).bit_length()
 
 
-def _transform(name: str, infer: Any, kernel: Any, transpose: Any) -> Primitive:
+def _transform(
+    name: str, infer: Callable[..., Type], kernel: Kernel, transpose: Callable[..., Tangents]
+) -> Primitive:
     return Primitive(
         name,
         infer,
@@ -108,9 +121,9 @@ def _irfft(x: Node, dim: Shape, norm: int, size: int) -> Node:
     return IRFFT(p.narrow(x, dim[-1], 0, size // 2 + 1), dim=_axes(x, dim), norm=norm, size=size)
 
 
-def _frequencies(op: Any) -> None:
+def _frequencies(op: Overload) -> None:
     @lowering(op)
-    def lower(size: int, spacing: float, *, dtype: Any, device: Any, **_: Any) -> Node:
+    def lower(size: int, spacing: float, *, dtype: Dtype, device: Device, **_: object) -> Node:
         example = op(size, spacing, dtype=dtype)
         options = {"shape": tuple(example.shape), "dtype": example.dtype}
         return FACTORY(op=op, args=(size, spacing), device=resolved(device), **options)
@@ -141,7 +154,7 @@ def _stft(
     onesided: bool | None,
     return_complex: bool | None,
     align_to_window: bool | None,
-) -> Any:
+) -> Lowered:
     hop = hop or size // 4
     if align_to_window:  # the window, not the frame, then starts at each hop
         margin = (size - (length or size)) // 2
@@ -192,7 +205,7 @@ def _istft(
     onesided: bool | None,
     length: int | None,
     return_complex: bool,
-) -> Any:
+) -> Computed:
     hop, width = size // 4 if hop is None else hop, size if window_length is None else window_length
     if not (x.is_complex() and x.ndim in (2, 3) and x.numel() and 0 < hop <= width <= size):
         return NotImplemented  # PyTorch's definition says what is wrong

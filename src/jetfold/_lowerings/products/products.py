@@ -2,7 +2,6 @@
 
 import string
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 
@@ -88,7 +87,7 @@ def einsum(terms: list[Term], out: list[Hashable]) -> Node:
 
 
 @lowering(aten.einsum)
-def _einsum(equation: str, operands: tuple[Node, ...], *, path: Any) -> Node:
+def _einsum(equation: str, operands: tuple[Node, ...], *, path: Shape | None) -> Node:
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     terms = [
         _distinct(x, _labels(subscripts, x.ndim))

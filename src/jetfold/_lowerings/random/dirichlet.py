@@ -4,8 +4,6 @@ Each entry of a Dirichlet draw is a beta variable. It moves so as to keep its qu
 other entries make room for it in proportion.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -15,7 +13,7 @@ from jetfold._autodiff.fused import fused
 from jetfold._graph import Node, Primitive, Tangents, axis_rules
 from jetfold._lowerings.pointwise.special import DIGAMMA, LOGIT, LOGSIGMOID
 from jetfold._lowerings.random.gamma import half_line
-from jetfold._lowerings.registry import aten, emit, lowering, replacement
+from jetfold._lowerings.registry import Computed, aten, emit, lowering, replacement
 
 
 def beta_slope(sample: Node, concentration: Node, total: Node) -> Node:
@@ -67,6 +65,6 @@ DIRICHLET_SAMPLE = Primitive(
 
 
 @replacement(_torch.DirichletDraw)
-def _draw(concentration: Tensor) -> Any:
+def _draw(concentration: Tensor) -> Computed:
     """PyTorch's own is a custom Function with only a first derivative, in reverse mode."""
     return emit(DIRICHLET_SAMPLE, aten._sample_dirichlet(concentration.detach()), concentration)

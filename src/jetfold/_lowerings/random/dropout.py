@@ -1,7 +1,5 @@
 """Layers that draw in training. The draws themselves are made by the tracer."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,7 @@ from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node
 from jetfold._lowerings.reductions.cumulative import CUMSUM
-from jetfold._lowerings.registry import aten, decomposition
+from jetfold._lowerings.registry import Computed, aten, decomposition
 from jetfold._targets import target_of
 
 
@@ -24,14 +22,14 @@ def _reorders(x: Tensor, rate: float, train: bool) -> bool:
 
 
 @decomposition(aten.dropout)
-def _dropout(x: Tensor, rate: float, train: bool) -> Any:
+def _dropout(x: Tensor, rate: float, train: bool) -> Computed:
     if not _reorders(x, rate, train):
         return NotImplemented
     return x * (x.new_empty(x.shape).bernoulli_(1 - rate) / (1 - rate))
 
 
 @decomposition(aten.native_dropout)
-def _native_dropout(x: Tensor, rate: float, train: bool | None) -> Any:
+def _native_dropout(x: Tensor, rate: float, train: bool | None) -> Computed:
     if train is not False:
         return NotImplemented
     return x.clone(), torch.ones_like(x, dtype=torch.bool)
@@ -45,10 +43,12 @@ def dealt(stream: Node, x: Node) -> Node:
 
 
 @decomposition(aten.rrelu_with_noise.default)
-def _rrelu(x: Tensor, noise: Tensor, lower: float, upper: float, train: bool, _: Any) -> Any:
+def _rrelu(
+    x: Tensor, noise: Tensor, lower: float, upper: float, train: bool, _: object
+) -> Computed:
     return NotImplemented if train else torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
 
 
 @decomposition(aten.rrelu_with_noise_.default)
-def _rrelu_in_place(x: Tensor, *args: Any) -> Any:
+def _rrelu_in_place(x: Tensor, *args: object) -> Computed:
     return x.copy_(aten.rrelu_with_noise.default(x, *args))

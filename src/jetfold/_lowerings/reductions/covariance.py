@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jetfold._lowerings.registry import aten, decomposition, require
+from jetfold._lowerings.registry import Computed, aten, decomposition, require
 
 
 def _check_weights(name: str, weights: Tensor, count: int, floating: bool) -> None:
@@ -18,7 +18,9 @@ def _check_weights(name: str, weights: Tensor, count: int, floating: bool) -> No
 
 
 @decomposition(aten.cov)
-def _cov(x: Tensor, *, correction: int, fweights: Tensor | None, aweights: Tensor | None) -> Any:
+def _cov(
+    x: Tensor, *, correction: int, fweights: Tensor | None, aweights: Tensor | None
+) -> Computed:
     if (fweights is None and aweights is None) or x.ndim > 2 or x.dtype is torch.bool:
         return NotImplemented
     rows = x.reshape(1, -1) if x.ndim < 2 else x

@@ -7,7 +7,7 @@ dividing by the entries, keeps every order right where entries are zero.
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,13 +18,13 @@ from jetfold._graph import ALL, Node, Primitive, Shape, Tangents, axis_rules
 from jetfold._lowerings.pointwise.special import gap
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.extrema import picked
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Dtype, Kernel, Target, aten, lowering
 
 _WRITTEN_OUT = 4
 """A product of up to this many factors is cheaper, at every order, as plain multiplications."""
 
 
-def _scan(name: str, kernel: Callable[..., Any], **rules: Any) -> Primitive:
+def _scan(name: str, kernel: Kernel, **rules: Any) -> Primitive:
     """A primitive `(x, axis=...)` whose first entry along the axis is that of its last argument."""
     return Primitive(
         name,
@@ -85,12 +85,12 @@ def _cumsum_transpose(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Ta
     return [p.flip(CUMSUM(p.flip(cotangent, [axis]), axis=axis), [axis])]
 
 
-def _cumprod_jvp(node: Node, tangents: Any) -> Node:
+def _cumprod_jvp(node: Node, tangents: Sequence[Node]) -> Node:
     axis = node.params["axis"]
     return RECURRENCE(node.args[0], tangents[0] * _delayed(node, axis, 1), axis=axis)
 
 
-def _logcumsumexp_jvp(node: Node, tangents: Any) -> Node:
+def _logcumsumexp_jvp(node: Node, tangents: Sequence[Node]) -> Node:
     """Each tangent is a weighted mean of the one before and the new entry's, so none overflows."""
     axis, length = node.params["axis"], node.shape[node.params["axis"]]
     before, after = (p.narrow(node, axis, start, length - 1) for start in (0, 1))
@@ -120,9 +120,9 @@ def _accumulated(x: Node, dtype: torch.dtype | None) -> Node:
     return widened(p.convert(x, dtype or (x.dtype if x.inexact else torch.int64)))
 
 
-def _register(op: Primitive, *targets: Any) -> None:
+def _register(op: Primitive, *targets: Target) -> None:
     @lowering(*targets)
-    def lower(x: Node, dim: int, *, dtype: Any = None) -> Node:
+    def lower(x: Node, dim: int, *, dtype: Dtype = None) -> Node:
         x = _accumulated(x, dtype)
         return op(x, axis=dim % x.ndim) if x.ndim else x
 
@@ -132,14 +132,17 @@ _register(CUMPROD, aten.cumprod)
 _register(LOGCUMSUMEXP, aten.logcumsumexp, aten._logcumsumexp)
 
 
-def _prod_jvp(node: Node, tangents: Any) -> Node:
+def _prod_jvp(node: Node, tangents: Tangents) -> Node:
     """An entry's slope is the product of those before it, times the product of those after it."""
     x, axis = node.args[0], node.args[0].ndim - 1
 
     def before(x: Node) -> Node:
         return _delayed(CUMPROD(x, axis=axis), axis, 1)
 
-    return p.sum_(tangents[0] * (before(x) * p.flip(before(p.flip(x, [axis])), [axis])), axis)
+    return p.sum_(
+        p.or_zeros(tangents[0], x.type) * (before(x) * p.flip(before(p.flip(x, [axis])), [axis])),
+        axis,
+    )
 
 
 PROD = Primitive(
@@ -167,7 +170,7 @@ def prod(x: Node, axes: int | Shape | None = None, keep: bool = False) -> Node:
 
 
 @lowering(aten.prod)
-def _prod(x: Node, dim: int | None = None, keepdim: bool = False, *, dtype: Any) -> Node:
+def _prod(x: Node, dim: int | None = None, keepdim: bool = False, *, dtype: Dtype) -> Node:
     return prod(_accumulated(x, dtype), dim, keepdim)
 
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from jetfold._lowerings.pointwise.squares import KINKS, Kink, whole
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.extrema import amax, amin
 from jetfold._lowerings.reductions.reductions import LENGTH
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Computed, aten, lowering
 from jetfold._targets import target_of
 
 _FEW_COORDINATES = 8
@@ -139,7 +138,7 @@ def _pulled_definition(cotangent: Node, x: Node, y: Node, distances: Node, power
     return vjp_of(lambda x, y: _by_differences(x, y, power), (x, y), [cotangent], (True, False))[0]
 
 
-def _pulled_kernel(*tensors: Tensor, power: float) -> Any:
+def _pulled_kernel(*tensors: Tensor, power: float) -> Computed:
     cotangent, x, y, distances = (tensor.contiguous() for tensor in tensors)
     return aten._cdist_backward.default(cotangent, x, y, power, distances)
 

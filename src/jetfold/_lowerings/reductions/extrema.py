@@ -10,14 +10,14 @@ from jetfold import _primitives as p
 from jetfold._graph import Node, Primitive, Shape, Tangents, Type, axis_rules
 from jetfold._lowerings.pointwise.arithmetic import binary
 from jetfold._lowerings.promotion import promote, widened
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Kernel, Target, aten, lowering
 
 Axes = int | Iterable[int] | None
 _FIRST_WINS_TIES = torch.__version__ < "2.14"
 """In `clamp`, `fmax` and `fmin`. Later releases share a tie of tensors, and give a number all."""
 
 
-def _selection(name: str, kernel: Callable[..., Any], *partials: p.Partial) -> Primitive:
+def _selection(name: str, kernel: Kernel, *partials: p.Partial) -> Primitive:
     return p.pointwise(name, kernel, *partials, kinked=True, singular=False)
 
 
@@ -39,7 +39,7 @@ MINIMUM = _selection(
 )
 
 
-def _ignoring_nan(name: str, kernel: Callable[..., Any], keeps: Primitive) -> Primitive:
+def _ignoring_nan(name: str, kernel: Kernel, keeps: Primitive) -> Primitive:
     """`keeps(a, b)` says whether `a` is the result, where `b` is a number."""
 
     def part(t: Node, a: Node, b: Node) -> Node:
@@ -129,7 +129,7 @@ def mean_of_ties(t: Node, x: Node, chosen: Node, axes: Shape) -> Node:
     return p.sum_(p.where(ties, t, 0), axes) / p.like(count, t)
 
 
-def reduction(name: str, kernel: Callable[..., Any], **rules: Any) -> Primitive:
+def reduction(name: str, kernel: Kernel, **rules: Any) -> Primitive:
     """A primitive `(x, dim=axes)` that removes some axes and keeps the dtype. See `reduce`."""
 
     def simplify(x: Node, dim: Shape) -> Node | None:
@@ -182,7 +182,9 @@ def _aminmax(x: Node, dim: int | None = None, keepdim: bool = False) -> tuple[No
     return amin(x, dim, keepdim), amax(x, dim, keepdim)
 
 
-def _position(name: str, kernel: Callable[..., Any]) -> Primitive:
+def _position(
+    name: str, kernel: Callable[..., torch.return_types.max | torch.return_types.min]
+) -> Primitive:
     return Primitive(
         name,
         lambda x, dim: Type(p.collapsed(x.shape, (dim,)), torch.int64, x.device),
@@ -205,7 +207,7 @@ def picked(x: Node, dim: int, keep: bool, find: Callable[[Node, int], Node]) -> 
     return (value, index) if keep else (p.squeeze(value, dim), p.squeeze(index, dim))
 
 
-def _register_position(op: Primitive, pair: Any, index: Any) -> None:
+def _register_position(op: Primitive, pair: Target, index: Target) -> None:
     @lowering(pair)
     def with_value(x: Node, dim: int, keep: bool) -> tuple[Node, Node]:
         return picked(x, dim, keep, lambda x, axis: op(x, dim=axis))

@@ -11,17 +11,17 @@ from jetfold._lowerings.pointwise.complex import absolute, squared_modulus
 from jetfold._lowerings.pointwise.squares import KINKS, Kink, whole
 from jetfold._lowerings.promotion import promote, widened
 from jetfold._lowerings.reductions.extrema import Axes, amax, amin, clamp
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Dtype, aten, lowering
 
 
 @lowering(aten.sum.default, aten.sum.dim_IntList)
-def _sum(x: Node, dim: Shape | None = None, keepdim: bool = False, *, dtype: Any) -> Node:
+def _sum(x: Node, dim: Shape | None = None, keepdim: bool = False, *, dtype: Dtype) -> Node:
     x = p.convert(x, dtype or (x.dtype if x.inexact else torch.int64))
     return p.sum_(x, dim or None, keepdim)
 
 
 @lowering(aten.nansum)
-def _nansum(x: Node, dim: Shape | None, keepdim: bool, *, dtype: Any) -> Node:
+def _nansum(x: Node, dim: Shape | None, keepdim: bool, *, dtype: Dtype) -> Node:
     return _sum(p.where(p.ne(x, x), 0, x), dim, keepdim, dtype=dtype)
 
 
@@ -32,7 +32,7 @@ def mean(x: Node, axes: int | Shape | None = None, keep: bool = False) -> Node:
 
 
 @lowering(aten.mean.default, aten.mean.dim)
-def _mean(x: Node, dim: Shape | None = None, keepdim: bool = False, *, dtype: Any) -> Node:
+def _mean(x: Node, dim: Shape | None = None, keepdim: bool = False, *, dtype: Dtype) -> Node:
     return mean(p.convert(x, dtype), dim or None, keepdim)
 
 
@@ -98,14 +98,14 @@ def vector_norm(x: Node, order: float = 2, axes: Axes = None, keep: bool = False
 
 
 @lowering(aten.linalg_vector_norm)
-def _vector_norm(x: Node, order: float, dim: Shape | None, keepdim: bool, *, dtype: Any) -> Node:
+def _vector_norm(x: Node, order: float, dim: Shape | None, keepdim: bool, *, dtype: Dtype) -> Node:
     return vector_norm(p.convert(x, dtype), order, dim or None, keepdim)
 
 
 @lowering(aten.norm.Scalar, aten.norm.ScalarOpt_dtype)
 @lowering(aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype)
 def _norm(
-    x: Node, order: float | None, dim: Shape = (), keepdim: bool = False, *, dtype: Any = None
+    x: Node, order: float | None, dim: Shape = (), keepdim: bool = False, *, dtype: Dtype = None
 ) -> Node:
     return _vector_norm(x, 2 if order is None else order, dim, keepdim, dtype=dtype)
 

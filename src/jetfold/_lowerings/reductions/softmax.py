@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 
 from jetfold import _primitives as p
 from jetfold._autodiff.batching import vmapped
 from jetfold._autodiff.fused import fused
-from jetfold._graph import Node, Nodes, Primitive, Shape, Tangents, axis_rules
+from jetfold._graph import Node, Nodes, Primitive, Results, Shape, Tangents, axis_rules
 from jetfold._lowerings.promotion import floating, widened
-from jetfold._lowerings.registry import aten, lowering
+from jetfold._lowerings.registry import Target, aten, lowering
 
 
 def _softmax_product(t: Node, y: Node, axis: int) -> Node:
@@ -34,7 +33,7 @@ def _normaliser(name: str, jvp: Callable[..., Node], vjp: Callable[..., Node]) -
     """`jvp` and `vjp` take a vector, the result and the axis."""
     forward_kernel, backward_kernel = getattr(torch, name), getattr(aten, f"_{name}_backward_data")
 
-    def batch_backward(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Any:
+    def batch_backward(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Results:
         axis = node.params["axis"]
         if mapped[1]:
             return backward(*p.all_mapped(args, mapped, size), axis=axis + 1)
@@ -119,7 +118,7 @@ def safe_softmax(x: Node, axis: int) -> Node:
     return p.where(alive, softmax(p.where(alive, x, 0), axis), 0)
 
 
-def _register(function: Callable[[Node, int], Node], public: Any, private: Any) -> None:
+def _register(function: Callable[[Node, int], Node], public: Target, private: Target) -> None:
     lowering(public)(lambda x, dim, dtype: function(p.convert(x, dtype), dim))
     lowering(private)(lambda x, dim, widen: function(widened(x) if widen else x, dim))
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,11 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._autodiff.batching import vmapped
 from jetfold._autodiff.fused import fused, vjp_of
-from jetfold._graph import Fates, Node, Nodes, Primitive, Tangents, Type, axis_rules
+from jetfold._graph import Fates, Node, Nodes, Primitive, Results, Tangents, Type, axis_rules
 from jetfold._lowerings.images.channels import batch_images
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.softmax import logsumexp, safe_softmax, softmax
-from jetfold._lowerings.registry import aten, decomposition, emit, lowering
+from jetfold._lowerings.registry import Computed, Kernel, aten, decomposition, emit, lowering
 from jetfold._targets import target_of
 
 
@@ -37,13 +37,17 @@ def _attention(query: Node, key: Node, value: Node, *mask: Node, **params: Any) 
     return p.like(p.matmul(_weights(query, key, mask, **params), widened(value)), query)
 
 
-def _flash_definition(query: Node, key: Node, value: Node, *mask: Node, **params: Any) -> Any:
+def _flash_definition(
+    query: Node, key: Node, value: Node, *mask: Node, **params: Any
+) -> list[Node]:
     # Only the backward kernel reads the second part, and its rules allow for that.
     normaliser = p.DETACH(logsumexp(_scores(query, key, mask, **params), -1))
     return [_attention(query, key, value, *mask, **params), normaliser]
 
 
-def _backward_definition(ct: Node, y: Node, normaliser: Node, *args: Node, **params: Any) -> Any:
+def _backward_definition(
+    ct: Node, y: Node, normaliser: Node, *args: Node, **params: Any
+) -> list[Node]:
     wanted = [i < 3 for i in range(len(args))]
     return vjp_of(functools.partial(_attention, **params), args, [ct], wanted)
 
@@ -57,7 +61,7 @@ def _dense_rows(*tensors: Tensor) -> list[Tensor]:
     ]
 
 
-def _flash_kernel(*args: Tensor, causal: bool, scale: float) -> Any:
+def _flash_kernel(*args: Tensor, causal: bool, scale: float) -> Computed:
     return aten._scaled_dot_product_flash_attention_for_cpu.default(
         *_dense_rows(*args[:3]), 0.0, causal, attn_mask=(*args, None)[3], scale=scale
     )
@@ -65,7 +69,7 @@ def _flash_kernel(*args: Tensor, causal: bool, scale: float) -> Any:
 
 def _backward_kernel(
     ct: Tensor, y: Tensor, normaliser: Tensor, *args: Tensor, causal: bool, scale: float
-) -> Any:
+) -> Computed:
     return aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
         *_dense_rows(ct, *args[:3], y),
         normaliser,
@@ -76,10 +80,12 @@ def _backward_kernel(
     )
 
 
-def _flash(name: str, kernel: Any, definition: Any, first: int, **rules: Any) -> Primitive:
+def _flash(
+    name: str, kernel: Kernel, definition: Callable[..., list[Node]], first: int, **rules: Any
+) -> Primitive:
     """`first` is the query's place among the arguments. The key, value and mask follow it."""
 
-    def batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Any:
+    def batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Results:
         end = first + 3
         if not all(mapped[:end]):  # the kernel would need a copy of the shared ones for each sample
             return vmapped(functools.partial(definition, **node.params), args, mapped, size)
@@ -94,7 +100,7 @@ def _flash(name: str, kernel: Any, definition: Any, first: int, **rules: Any) ->
     return fused(name, kernel, definition, batch=batch, flops=flops, singular=False, **rules)
 
 
-def _flash_type(query: Node, *_: Node, **__: Any) -> list[Type]:
+def _flash_type(query: Node, *_: Node, **__: object) -> list[Type]:
     return [query.type, widened(query).type.with_shape(query.shape[:-1])]
 
 
@@ -206,7 +212,7 @@ def _with_dropout(
     dropout: float,
     causal: bool,
     **options: Any,
-) -> Any:
+) -> Computed:
     """One draw in the shape of the weights, as PyTorch makes on a CPU."""
     if not dropout:
         return NotImplemented

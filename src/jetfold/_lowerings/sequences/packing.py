@@ -1,14 +1,12 @@
 """Packing sequences of different lengths into rows, and padding them again."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node
-from jetfold._lowerings.registry import aten, decomposition, emit
+from jetfold._lowerings.registry import Computed, aten, decomposition, emit
 
 
 def integers(x: Tensor) -> list[int]:
@@ -55,7 +53,9 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor
 
 
 @decomposition(aten._pad_packed_sequence)
-def _unpack(x: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, total: int) -> Any:
+def _unpack(
+    x: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, total: int
+) -> Computed:
     sizes = integers(batch_sizes)
     if 0 < total < len(sizes):
         raise RuntimeError(

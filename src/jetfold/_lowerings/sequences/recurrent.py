@@ -5,7 +5,7 @@ and reverse mode gathers the steps' contributions to the recurrent weights into 
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from jetfold import _primitives as p
 from jetfold._graph import Node, Nodes, Shape
 from jetfold._lowerings.pointwise.activations import RELU, SIGMOID, TANH
 from jetfold._lowerings.products.products import linear
-from jetfold._lowerings.registry import aten, decomposition, emit
+from jetfold._lowerings.registry import Computed, aten, decomposition, emit
 from jetfold._lowerings.sequences.packing import integers
 
 Cell = Callable[..., list[Node]]
@@ -126,7 +126,14 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if casts and x.dtype != torch.float64 else None
 
 
-def _layers(cell: Cell, x: Tensor, sizes: Shape, state: Any, weights: Any, *options: Any) -> Any:
+def _layers(
+    cell: Cell,
+    x: Tensor,
+    sizes: Shape,
+    state: Tensor | tuple[Tensor, ...],
+    weights: Sequence[Tensor],
+    *options: Any,
+) -> Computed:
     _, depth, dropout, training, bidirectional = options
     start = state if isinstance(state, tuple) else (state,)
     count, directions, last = len(weights) // depth, 1 + bidirectional, []
@@ -141,7 +148,9 @@ def _layers(cell: Cell, x: Tensor, sizes: Shape, state: Any, weights: Any, *opti
 
 def _register(name: str, cell: Cell) -> None:
     @decomposition(getattr(aten, name).input)
-    def padded(x: Tensor, state: Any, weights: Any, *options: Any) -> Any:
+    def padded(
+        x: Tensor, state: Tensor | tuple[Tensor, ...], weights: Sequence[Tensor], *options: Any
+    ) -> Computed:
         batch_first = options[-1]
         x = x.transpose(0, 1) if batch_first else x
         if not x.shape[0]:
@@ -150,11 +159,23 @@ def _register(name: str, cell: Cell) -> None:
         return y.transpose(0, 1) if batch_first else y, *last
 
     @decomposition(getattr(aten, name).data)
-    def packed(x: Tensor, sizes: Tensor, state: Any, weights: Any, *options: Any) -> Any:
+    def packed(
+        x: Tensor,
+        sizes: Tensor,
+        state: Tensor | tuple[Tensor, ...],
+        weights: Sequence[Tensor],
+        *options: Any,
+    ) -> Computed:
         return _layers(cell, x, tuple(integers(sizes)), state, weights, *options)
 
     @decomposition(getattr(aten, f"{name}_cell"))
-    def step(x: Tensor, state: Any, into: Tensor, across: Tensor, *biases: Any) -> Any:
+    def step(
+        x: Tensor,
+        state: Tensor | tuple[Tensor, ...],
+        into: Tensor,
+        across: Tensor,
+        *biases: Tensor | None,
+    ) -> Computed:
         start = state if isinstance(state, tuple) else (state,)
         expected = (x.shape[0], across.shape[1])
         if any(each.shape != expected for each in start):
