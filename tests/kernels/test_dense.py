@@ -7,7 +7,7 @@ import torch
 from products.layouts import scrambled
 
 from jetfold import _torch
-from jetfold._kernels import dense
+from jetfold._kernels import dense, onednn
 
 CPU = torch.device("cpu")
 
@@ -19,7 +19,7 @@ def onednn_calls(monkeypatch):
         pytest.skip("PyTorch was built without oneDNN")
     weights = []
     linear = _torch.onednn_linear
-    monkeypatch.setattr(dense, "_blas_is_slow", lambda: True)
+    monkeypatch.setattr(onednn, "_blas_is_slow", lambda: True)
     monkeypatch.setattr(
         _torch, "onednn_linear", lambda x, w, b: (weights.append(w), linear(x, w, b))[1]
     )
@@ -44,7 +44,7 @@ def test_mm_is_right_in_every_layout(onednn_calls):
 def test_a_weight_is_packed_once_while_it_is_reused(onednn_calls):
     x, weight = torch.randn(200, 300), torch.randn(300, 300)
     views = [weight, weight.t(), weight[:, 100:], weight[:, :200], weight]
-    with dense.reusing([weight]):
+    with onednn.reusing([weight]):
         for view in views:
             torch.testing.assert_close(dense.mm(x, view), x @ view, atol=1e-3, rtol=1e-4)
     assert [w.is_mkldnn for w in onednn_calls] == [True] * 5
@@ -61,15 +61,15 @@ def test_out_is_filled_by_blas(onednn_calls):
 
 @pytest.mark.usefixtures("onednn_calls")
 def test_onednn_is_only_for_large_exact_float32_products():
-    assert dense.prefers_onednn(512, 512, 512, torch.float32, CPU)
-    assert not dense.prefers_onednn(32, 32, 32, torch.float32, CPU)
-    assert not dense.prefers_onednn(512, 512, 512, torch.float64, CPU)
-    assert not dense.prefers_onednn(512, 512, 512, torch.float32, torch.device("meta"))
+    assert onednn.suits(512, 512, 512, torch.float32, CPU)
+    assert not onednn.suits(32, 32, 32, torch.float32, CPU)
+    assert not onednn.suits(512, 512, 512, torch.float64, CPU)
+    assert not onednn.suits(512, 512, 512, torch.float32, torch.device("meta"))
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
-        assert not dense.prefers_onednn(512, 512, 512, torch.float32, CPU)
+        assert not onednn.suits(512, 512, 512, torch.float32, CPU)
     settings = torch.backends.mkldnn.matmul
     before, settings.fp32_precision = settings.fp32_precision, "bf16"
     try:
-        assert not dense.prefers_onednn(512, 512, 512, torch.float32, CPU)
+        assert not onednn.suits(512, 512, 512, torch.float32, CPU)
     finally:
         settings.fp32_precision = before

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _torch
-from jetfold._kernels import dense
+from jetfold._kernels import onednn
 from jetfold._kernels.routes import Operand, Route
 from jetfold._products.contraction import (
     Product,
@@ -116,7 +116,7 @@ def _choose(shape_a: Sizes, strides_a: Sizes, shape_b: Sizes, strides_b: Sizes) 
     is_heavy = prod(route.product) * k >= _MIN_MULTIPLIES
     is_large = is_heavy or prod(shape_a) + prod(shape_b) + prod(route.product) >= _MIN_ELEMENTS
     if route.kernel == "mm":
-        beats_blas = is_heavy and dense.prefers_onednn(m, k, n, torch.float32, _CPU)
+        beats_blas = is_heavy and onednn.suits(m, k, n, torch.float32, _CPU)
     else:
         beats_blas = is_large and k == 1
     if _is_torchs_route(a, b, steps) and not beats_blas:

@@ -20,7 +20,7 @@ from jetfold._graph import (
     require_guards,
     typical,
 )
-from jetfold._kernels import dense
+from jetfold._kernels import onednn
 from jetfold._runtime.variants import Variant, Variants
 from jetfold._schedule import order, tile_sizes, tiling
 from jetfold._schedule.layout import Strides
@@ -106,7 +106,7 @@ class Loop:
             return function(length, *tile)
 
         packing = len(tiles) >= _TILES_TO_PACK and compiled is None
-        with dense.reusing(self._shared(operands) if packing else ()):
+        with onednn.reusing(self._shared(operands) if packing else ()):
             results = tiling.run_loop(self.body, operands, tiles, kernel)
         for length in (usual, len(tiles[-1])):  # generating a tile's code may have added a guard
             require_guards(extent, length)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from jetfold import jit, laplacian, vmap
 from jetfold._backends.inductor.cpu import gemm
-from jetfold._kernels import dense
+from jetfold._kernels import onednn
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,7 @@ def products(monkeypatch, threads):
         pytest.skip("the processor has no AVX-512")
     sizes, function = [], gemm.kernel()
     counted = lambda *args: (sizes.append(args[8:11]), function(*args))
-    monkeypatch.setattr(dense, "_blas_is_slow", lambda: True)
+    monkeypatch.setattr(onednn, "_blas_is_slow", lambda: True)
     monkeypatch.setattr(gemm, "kernel", lambda: counted)
     threads(2)
     return sizes
@@ -96,7 +96,7 @@ def test_it_leaves_some_products_to_pytorch(threads):
 
 
 def test_beside_a_fast_blas_it_takes_only_large_products(monkeypatch):
-    monkeypatch.setattr(dense, "_blas_is_slow", lambda: False)
+    monkeypatch.setattr(onednn, "_blas_is_slow", lambda: False)
     a = torch.ones(200, 200)
     assert gemm.suits(a, a)
     assert gemm.suits(a, a.t()) and not gemm.suits(a.t(), a)

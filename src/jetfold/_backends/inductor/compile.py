@@ -22,7 +22,7 @@ from jetfold._backends.inductor.private import Function
 from jetfold._backends.python import Code
 from jetfold._errors import user_line
 from jetfold._graph import LEAF, Graph, Nodes, ancestors
-from jetfold._kernels import dense
+from jetfold._kernels import onednn
 from jetfold._rewrites.stacking import stack_products
 from jetfold._schedule import layout, order
 from jetfold._targets.cost import node_cost
@@ -167,7 +167,7 @@ def _load_or_build(
     ):
         name, settings = fingerprint.of_graph(graph), private.settings()
         device = fingerprint.of_device(device_of(ancestors(graph.outputs)))
-        own_product = dense.avoids_blas(torch.float32, torch.device("cpu"), even_if_fast=True)
+        own_product = onednn.avoids_blas(torch.float32, torch.device("cpu"), even_if_fast=True)
         description = repr((name, form, device, own_product, private.platform(), settings))
         exact = settings is not None and fingerprint.is_exact(graph)
         kept = exact and not torch.compiler.config.force_disable_caches

@@ -13,7 +13,7 @@ from torch import Tensor
 from jetfold import _torch
 from jetfold._errors import unsupported
 from jetfold._graph import Shape
-from jetfold._lowerings.movement.view_copies import overwrite
+from jetfold._lowerings.movement.views import overwrite
 from jetfold._lowerings.registry import decomposition
 from jetfold._tracing.aliasing.mutation import rebind
 from jetfold._tracing.aliasing.views import Ref, overlaps

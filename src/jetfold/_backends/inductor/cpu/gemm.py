@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from jetfold._backends.inductor import disk_cache, private
-from jetfold._kernels import dense
+from jetfold._kernels import dense, onednn
 
 NAME = "jetfold_gemm"
 """What compiled code calls `mm`."""
@@ -68,7 +68,7 @@ def suits(a: Tensor, b: Tensor) -> bool:
     jobs = max(_jobs(m, n), _parts(m, k, n))
     best_case = min(m, k, n) >= _LARGE and a.stride(1) == 1
     return (
-        dense.avoids_blas(a.dtype, a.device, even_if_fast=best_case)
+        onednn.avoids_blas(a.dtype, a.device, even_if_fast=best_case)
         and min(m, k, n) > 1
         and 2 * jobs > torch.get_num_threads()  # the BLAS is slower, but uses every thread
     )
