@@ -105,7 +105,7 @@ def navier_stokes(f):
     return residual
 
 
-def every_plan(f, *args):
+def every_plan(f, *args, only=None):
     """The results of each candidate that the planner considers, by name, and the winner's name."""
     job = trace_call(f, args, {}, new_trace())[0].job
     staged = build(job.tape, job.numbers)
@@ -113,6 +113,7 @@ def every_plan(f, *args):
     results = {
         candidate.name: planned(staged, Plan([candidate], []), job.tensors)(job.tensors, Call())
         for candidate in found.candidates
+        if only is None or candidate.name in only
     }
     return results, found.candidates[0].name
 

@@ -1,16 +1,17 @@
 """Which outputs of a program backpropagate together, and to which inputs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from jetfold import _primitives as p
 from jetfold._autodiff.activity import activity, bits, differentiated
-from jetfold._autodiff.staged import PULL
+from jetfold._autodiff.staged import JACOBIAN, PULL, PUSH
 from jetfold._graph import (
     LEAF,
     PART,
     Graph,
     Node,
+    Nodes,
     between,
     owner,
 )
@@ -73,20 +74,30 @@ def groups(graph: Graph, wanted: Collection[int], touched: list[frozenset[int]])
 def touched_by_kinks(graph: Graph) -> list[frozenset[int]]:
     """For each output of a staged graph, the inputs that reach it by way of a kink.
 
-    Their gradients may simplify to nothing, but PyTorch gives them zeros, and so do we.
+    Their gradients may simplify to nothing, but PyTorch gives them zeros, and so do we. The same
+    goes for the point of a second or higher derivative: that of a polynomial may be a constant.
     """
     reach = {node: 1 << i for i, node in enumerate(graph.inputs) if node.inexact}
     touched: dict[Node, int] = {}
+    curved: dict[Node, int] = {}  # the inputs in which a node is not linear
+    derived: dict[Node, int] = {}  # those of them that are the point of a derivative before it
+    points: dict[Node, int] = {}
     for node in between(reach, graph.outputs):
         if not node.inexact or node.op in (p.DETACH, p.NO_GRAD):
             continue
-        mask = kinked = 0
-        for arg in node.args:
-            mask |= reach.get(arg, 0)
-            kinked |= touched.get(arg, 0)
-        if node.op is PART and _is_by_output(node.args[0]):
-            output = node.args[0].args[node.params["index"]]
-            mask, kinked = reach.get(output, 0), touched.get(output, 0)
+        args = node.args
+        if node.op is PART and _is_by_output(args[0]):
+            args = (args[0].args[node.params["index"]],)
+        mask, kinked = _union(reach, args), _union(touched, args)
+        curved[node] = _union(curved, args) | _curving(node, reach)
+        derived[node] = _union(derived, args)
+        if node.op is PART and node.args[0].op in (JACOBIAN, PUSH, PULL):
+            whole = node.args[0]
+            if whole not in points:
+                rest = whole.args[whole.params["count"] :]
+                points[whole] = _union(reach, [x for x in rest if x.op is p.VARIABLE])
+            kinked |= derived[node] & points[whole]
+            derived[node] |= curved[node] & points[whole]
         reach[node] = mask
         touched[node] = (
             mask if node.op.kinked or (kinked and node.op in (p.CONTRACT, p.MUL)) else kinked
@@ -94,6 +105,22 @@ def touched_by_kinks(graph: Graph) -> list[frozenset[int]]:
     masks = [touched.get(node, 0) for node in graph.outputs]
     found = {mask: frozenset(bits(mask)) for mask in set(masks)}
     return [found[mask] for mask in masks]
+
+
+def _union(masks: Mapping[Node, int], nodes: Nodes) -> int:
+    mask = 0
+    for node in nodes:
+        mask |= masks.get(node, 0)
+    return mask
+
+
+def _curving(node: Node, reach: Mapping[Node, int]) -> int:
+    """The inputs that an operation raises to a power. Only those can give constant derivatives."""
+    if node.op is p.POW:
+        return reach.get(node.args[0], 0)
+    if node.op in (p.MUL, p.CONTRACT):
+        return reach.get(node.args[0], 0) & reach.get(node.args[1], 0)
+    return 0
 
 
 def _is_by_output(node: Node) -> bool:

@@ -9,7 +9,7 @@ from jetfold import _primitives as p
 from jetfold._autodiff.batching import vmapped
 from jetfold._autodiff.forward import tangent_of
 from jetfold._autodiff.reverse import pull
-from jetfold._graph import Node, leaf, source
+from jetfold._graph import Node, Nodes, Tangents, leaf, source, substitute
 from jetfold._planner.methods.taylor import Jets, add, curvature, is_affine
 
 
@@ -33,7 +33,7 @@ def hessian_by_adjoints(jets: Jets, output: Node, cotangent: Node) -> Node:
         carried[node] = value
 
     flat = [probe for own in probes.values() for probe in own]
-    adjoints = dict(zip(flat, pull([carried.get(output)], [cotangent], flat), strict=True))
+    adjoints = dict(zip(flat, _transposed([carried.get(output)], [cotangent], flat), strict=True))
     terms = []
     for node, own in reversed(probes.items()):
         source.line = node.line
@@ -57,7 +57,7 @@ def _terms(jets: Jets, node: Node, adjoints: list[Any]) -> list[Node]:
     def local(*tangents: Node | None) -> list[Node | None]:
         bend = curvature(node, others, tangents)
         bends = bend if isinstance(bend, list) else [bend] * len(adjoints)
-        return pull(bends, adjoints, [x for x in others if x is not None])
+        return _transposed(bends, adjoints, [x for x in others if x is not None])
 
     products = vmapped(local, stacks, [True] * len(stacks), jets.lanes.directions)
     pairs = zip(products, [stack for stack in stacks if stack is not None], strict=True)
@@ -67,3 +67,15 @@ def _terms(jets: Jets, node: Node, adjoints: list[Any]) -> list[Node]:
 def _gram(a: Node, b: Node) -> Node:
     rest = list(range(a.ndim - 1))
     return p.contract(a, ["i", *rest], b, ["j", *rest], "ij")
+
+
+def _transposed(outputs: Tangents, cotangents: Tangents, inputs: Nodes) -> list[Node | None]:
+    """The transpose of a linear map on leaves, as its pullback at zero.
+
+    A JVP may hold tangents in both operands of one product, as that of `cdist` does. Its pullback
+    then reads the leaves, which have no values.
+    """
+    pulled = pull(outputs, cotangents, inputs)
+    at_zero = {x: p.zeros(x.type) for x in inputs}
+    found = iter(substitute([x for x in pulled if x is not None], at_zero))
+    return [None if x is None else next(found) for x in pulled]
