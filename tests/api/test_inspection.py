@@ -69,3 +69,17 @@ def test_a_copy_is_traced_to_its_line():
 def test_explain_says_why_jit_would_not_compile():
     report = explain(lambda z: (z * z).exp(), torch.randn(3, dtype=torch.complex64))
     assert "jit would run it uncompiled, because it has complex numbers" in str(report)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        torch.linalg.solve,
+        lambda gram, r: torch.cholesky_solve(r, torch.linalg.cholesky(gram)),
+        lambda gram, r: r * 2 if gram.sum() > 0 else r,
+    ],
+)
+def test_explain_counts_the_work_whose_value_python_asked_for(use):
+    report = explain(lambda j, r: use(j @ j.T, r), randn(100, 2000), randn(100, 1))
+    assert report.flops >= 100 * 100 * 2000
+    assert report.peak_bytes >= 100 * 100 * 8
