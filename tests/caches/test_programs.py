@@ -214,3 +214,21 @@ def test_a_repeated_call_runs_only_the_programs_kernels():
     with Kernels() as kernels:
         slope(x)
     assert kernels.calls == {"cos": 1}
+
+
+def test_a_function_that_is_defined_in_each_call_is_planned_once_and_let_go(plans):
+    def slope(weight, x):
+        class Scaled(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, t: t * weight)
+            backward = staticmethod(lambda ctx, gradient: gradient * weight)
+
+        return jetfold.grad(lambda t: Scaled.apply(t).sum())(x)
+
+    for _ in range(2):
+        weight = randn(3)
+        assert_close(slope(weight, randn(3)), weight)
+    reference = weakref.ref(weight)
+    del weight
+    gc.collect()
+    assert reference() is None
+    assert len(plans) == 1

@@ -278,3 +278,18 @@ def test_bad_operands():
     }.items():
         with pytest.raises(RuntimeError, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    "scale", [lambda x: x * 2, lambda x: torch.mul(x, 2).clone(), lambda x: x + x]
+)
+def test_the_values_of_a_scaled_product_have_second_derivatives(scale):
+    pattern = torch.eye(2, dtype=torch.float64).to_sparse_csr()
+    a = torch.randn(2, 2, dtype=torch.float64, requires_grad=True)
+
+    def second(values):
+        (first,) = torch.autograd.grad(values.square().sum(), a, create_graph=True)
+        return torch.autograd.grad(first.sum(), a)[0]
+
+    found = second(scale(sampled_addmm(pattern, a, a)).values())
+    torch.testing.assert_close(found, second(((a @ a).diagonal() + 1) * 2))

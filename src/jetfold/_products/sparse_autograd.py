@@ -3,6 +3,7 @@
 Each Function's backward is made of the others, so derivatives of every order stay sparse.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
 
 import torch
@@ -86,10 +87,23 @@ class CsrTensor(Tensor):
     """A CSR tensor whose `values()` can be differentiated more than once.
 
     PyTorch's own rule for `values()` drops the graph under `create_graph`, and so makes second
-    derivatives silently wrong. Every other operation is PyTorch's, and gives a plain tensor.
+    derivatives silently wrong. Every other operation is PyTorch's, and a CSR result that has a
+    graph takes this class too.
     """
 
-    __torch_function__ = torch.nn.Parameter.__torch_function__  # that is, disabled
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        with _torch.Unobserved():
+            result = func(*args, **(kwargs or {}))
+            if type(result) is Tensor and result.layout is torch.sparse_csr and result.grad_fn:
+                result.__class__ = cls
+        return result
 
     def values(self) -> Tensor:
         if _torch.is_tracing() or not (self.requires_grad and torch.is_grad_enabled()):

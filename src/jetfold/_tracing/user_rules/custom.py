@@ -97,9 +97,12 @@ class Context:
 
 @dataclass(frozen=True)
 class FunctionCall(Step):
-    """`(handle, *inputs, *results, *saved)`. It also serves as the node's rules."""
+    """`(handle, *inputs, *results, *saved)`. It also serves as the node's rules.
 
-    cls: Any
+    The class comes with the handle. A cached program must not hold one that closes over a model.
+    """
+
+    has_jvp: bool
     arguments: tuple[Type | None, ...]
     """The type of each argument that is a tensor."""
     results: Flags
@@ -124,21 +127,18 @@ class FunctionCall(Step):
         return Rule(self, FunctionCall._backward, present, wanted)
 
     def jvp(self, present: Flags, wanted: Flags) -> Rule:
-        rule = FunctionCall._jvp if _torch.defines(self.cls, "jvp") else FunctionCall._transposed
+        rule = FunctionCall._jvp if self.has_jvp else FunctionCall._transposed
         return Rule(self, rule, present, wanted)
-
-    @property
-    def _backward_rule(self) -> Any:
-        return self.cls.vjp if _torch.defines(self.cls, "vjp") else self.cls.backward
 
     def _backward(
         self, context: Context, saved: Any, cts: Any, wanted: Flags, transposing: bool = False
     ) -> list[Tensor]:
-        rule = self._backward_rule
+        cls = context._cls
+        rule = cls.vjp if _torch.defines(cls, "vjp") else cls.backward
         if _torch.is_once_differentiable(rule):
             fixed = saved if transposing else (*saved, *cts)
             if any(isinstance(x, Placeholder) and x.ref.trace.varies(x) for x in fixed):
-                what = f"a second derivative of {self.cls.__name__}, which is once_differentiable"
+                what = f"a second derivative of {cls.__name__}, which is once_differentiable"
                 raise unsupported(what, "Write its backward with tensor operations.", self.line)
             rule = rule.__wrapped__
         if context._materialize:
@@ -178,7 +178,7 @@ class FunctionCall(Step):
                 _conform(t, type) if type and _inexact(type) else t
                 for t, type in zip(tangents, self.arguments, strict=True)
             ]
-        results = self.cls.jvp(context, *tangents)
+        results = context._cls.jvp(context, *tangents)
         results = results if isinstance(results, tuple) else (results,)
         results = [t for t, is_tensor in zip(results, self.results, strict=False) if is_tensor]
         triples = zip(results, saved, wanted, strict=False)
@@ -201,7 +201,8 @@ class FunctionCall(Step):
             finally:
                 trace.linear = outer
             if any(trace.flags[trace.value_of(x)] & (mark | level) == mark for x in results):
-                what = f"forward mode through {self.cls.__name__}, whose backward has no derivative"
+                name = context._cls.__name__
+                what = f"forward mode through {name}, whose backward has no derivative"
                 raise unsupported(what, "Give it a jvp, or use reverse mode.", self.line)
             return results
 
@@ -284,7 +285,7 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
     captures = Captures(trace, roots, saved, forward)
     arguments = tuple(trace.ref(x).meta.type if _is_dense(x) else None for x in args)
     kinds = tuple(isinstance(item, Tensor) for item in items)
-    step = FunctionCall(cls, arguments, kinds, len(outputs), user_line())
+    step = FunctionCall(_torch.defines(cls, "jvp"), arguments, kinds, len(outputs), user_line())
     values = [trace.value_of(x) for x in outputs]
     values = [trace.record(tape.DETACH, (value,), trace.flags[value]) for value in values]
     operands = (handle(trace, State(context._with, captures)), *inputs, *values, *captures.values)
