@@ -65,7 +65,15 @@ def test_an_annealed_float_becomes_an_input(f, plans):
     for step in range(12):
         x, loss = randn(4), lambda t, c=0.9 ** (step + 1): f(t, c).sum()
         assert_close(jetfold.grad(loss)(x), torch.autograd.functional.jacobian(loss, x))
-    assert len(plans) <= 7
+    assert len(plans) <= 3
+
+
+def test_one_functions_changing_floats_do_not_change_another_ones_program():
+    x, f = randn(4), lambda x: functional.leaky_relu(x, 0.123).add(x, alpha=0.456)
+    before = jetfold.make_fx(f)(x).code
+    for step in range(1, 9):
+        jetfold.vmap(lambda x, c=1 / step: functional.leaky_relu(x, c).add(x, alpha=c))(x)
+    assert "leaky_relu" in jetfold.make_fx(f)(x).code == before
 
 
 def test_numbers_that_compare_equal_are_kept_apart():

@@ -80,8 +80,10 @@ def _softplus_slope(x: Node, y: Node, beta: Number, threshold: Number) -> Node:
 SOFTPLUS = p.smooth("softplus", with_out("softplus"), _softplus_slope, singular=False)
 
 
-@lowering(aten.softplus)
-def _softplus(x: Node, beta: Number, threshold: Number) -> Node:
+@lowering(aten.softplus, numbers=(1,))
+def _softplus(x: Node, beta: p.Operand, threshold: Number) -> Node:
+    if isinstance(beta, Node):
+        return SOFTPLUS(x * p.like(beta, x), beta=1, threshold=threshold) / p.like(beta, x)
     return SOFTPLUS(x, beta=beta, threshold=threshold)
 
 
@@ -134,6 +136,13 @@ PRELU = p.pointwise(
     singular=False,
 )
 lowering(aten._prelu_kernel)(PRELU)
+
+
+@lowering(aten.leaky_relu, numbers=(1,))
+def _leaky_relu(x: Node, slope: p.Operand) -> Node:
+    if isinstance(slope, Node):
+        return PRELU(x, p.like(slope, x))
+    return LEAKY_RELU(x, negative_slope=slope)
 
 
 def _hardswish_slope_kernel(x: Tensor, out: Tensor | None = None) -> Computed:

@@ -1,41 +1,48 @@
-"""Floats that keep changing, in places where a lowering takes only a constant.
+"""Operations whose float factor is a keyword, such as `alpha`, spelt with plain arithmetic.
 
-The first few values of such an argument keep the fused operation. Later ones are spelt with
-arithmetic, whose numbers can become a program's inputs.
+Only a positional number is an operand on the tape. The program cache turns such a number into an
+input once it keeps changing, as an optimiser's step size does, and so must be able to see it.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 aten = torch.ops.aten
-_MOST_VALUES = 4
 
 
 class Spelling(NamedTuple):
-    argument: int | str
+    keyword: str
     function: Callable[..., Tensor]
-    seen: set[float]
 
-    def applies(self, args: Any, kwargs: dict[str, Any]) -> bool:
-        place = self.argument
-        value = kwargs.get(place) if isinstance(place, str) else next(iter(args[place:]), None)
-        if type(value) is not float or value in self.seen:
+    def applies(self, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+        if type(kwargs.get(self.keyword)) is not float:
             return False
-        if len(self.seen) < _MOST_VALUES:
-            self.seen.add(value)
-            return False
-        return all(x.is_floating_point() for x in args if isinstance(x, Tensor))
+        return all(isinstance(x, Tensor) and x.is_floating_point() for x in args)
 
 
-_TABLE: dict[Any, tuple[int | str, Callable[..., Tensor]]] = {
-    aten.add.Tensor: ("alpha", lambda x, y, alpha: x + y * alpha),
-    aten.sub.Tensor: ("alpha", lambda x, y, alpha: x - y * alpha),
-    aten.addcmul.default: ("value", lambda x, a, b, value: x + a * value * b),
-    aten.addcdiv.default: ("value", lambda x, a, b, value: x + a * value / b),
-    aten.leaky_relu.default: (1, lambda x, slope: torch.where(x > 0, x, x * slope)),
-    aten.softplus.default: (1, lambda x, beta, limit: aten.softplus(x * beta, 1, limit) / beta),
+def _scaled(combine: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`combine(factor, *tensors)`, in float32 at least, as PyTorch's fused kernels compute."""
+
+    def function(*tensors: Tensor, **factor: float) -> Tensor:
+        with_axes = [x for x in tensors if x.ndim] or tensors  # these decide the dtype
+        dtype = functools.reduce(torch.promote_types, (x.dtype for x in with_axes))
+        wide = torch.promote_types(dtype, torch.float32)
+        return _cast(combine(*factor.values(), *(_cast(x, wide) for x in tensors)), dtype)
+
+    return function
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+SPELLINGS = {
+    aten.add.Tensor: Spelling("alpha", _scaled(lambda c, x, y: x + y * c)),
+    aten.sub.Tensor: Spelling("alpha", _scaled(lambda c, x, y: x - y * c)),
+    aten.addcmul.default: Spelling("value", _scaled(lambda c, x, a, b: x + a * c * b)),
+    aten.addcdiv.default: Spelling("value", _scaled(lambda c, x, a, b: x + a * c / b)),
 }
-SPELLINGS = {op: Spelling(*entry, seen=set()) for op, entry in _TABLE.items()}
