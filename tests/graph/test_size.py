@@ -14,16 +14,18 @@ from jetfold._graph import (
     Graph,
     GuardError,
     Size,
+    SizePattern,
     Type,
     asymptotic,
     divides,
     is_guarded,
     leaf,
     require_guards,
+    resize,
     run_time_length,
     typical,
 )
-from jetfold._graph.size import Symbol, evaluate
+from jetfold._graph.size import Symbol, at_length, broken_guard
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +34,7 @@ def no_rule_leans_on_a_mapped_length():
 
 
 def symbols(*examples):
-    return [Symbol(f"s{i}", n, n, mapped=False) for i, n in enumerate(examples)]
+    return [Symbol(f"s{i}", n, n, index=i, strict=True) for i, n in enumerate(examples)]
 
 
 def expression(rng, atoms, depth):
@@ -50,7 +52,7 @@ def test_polynomials_agree_with_integers_and_guard_nothing():
     for _ in range(300):
         build, values = expression(rng, 2, 4), [rng.randrange(50), rng.randrange(50)]
         size = build([symbol.size for symbol in unknowns])
-        assert evaluate(size, dict(zip(unknowns, values, strict=True))) == build(values)
+        assert at_length(size, None, values) == build(values)
     assert not any(symbol.guards for symbol in unknowns)
 
 
@@ -67,11 +69,11 @@ def test_an_answer_is_right_wherever_its_guards_hold(name):
             continue
         answer = operation(*(side([symbol.size for symbol in unknowns]) for side in sides))
         for values in (examples, *([rng.randint(2, 9), rng.randint(2, 9)] for _ in range(5))):
-            at = dict(zip(unknowns, values, strict=True))
-            holds = all(guard.holds(at) for symbol in unknowns for guard in symbol.guards)
+            holds = broken_guard(unknowns, None, values) is None
             assert holds or values is not examples
             if holds and sides[1](values):
-                assert evaluate(answer, at) == operation(*(side(values) for side in sides))
+                expected = operation(*(side(values) for side in sides))
+                assert at_length(answer, None, values) == expected
                 checked += 1
     assert checked > 300
 
@@ -128,3 +130,24 @@ def test_a_product_summed_over_an_axis_that_neither_factor_has_counts_every_samp
     for length in (3, 8):
         assert_close(program.function(length, vector, None)[0], length * vector.outer(vector))
     assert "expand" not in program.source and not is_guarded(n)
+
+
+def test_a_pattern_takes_its_relations_from_guards_and_not_from_values():
+    pattern = SizePattern.covering([(5, 3, 15, 5), (7, 3, 21, 7), (9, 3, 27, 9)])
+    assert str(pattern.sizes) == "[s0, 3, s1, s0]" and pattern.solved() is None
+    assert pattern.bind((4, 3, 50, 4)) == (4, 50)
+    assert pattern.bind((4, 3, 50, 6)) is pattern.bind((4, 2, 50, 4)) is None
+    n, _, m, _ = pattern.sizes
+    assert n != 9 and not n.symbols[0].guards  # it has been 5, so this is a coincidence
+    assert 6 * n * n == 2 * m * n
+    solved = pattern.solved()
+    assert str(solved.sizes) == "[s0, 3, 3 * s0, s0]"
+    assert solved.bind((4, 3, 12, 4)) == (4,) and solved.bind((4, 3, 50, 4)) is None
+
+
+def test_a_graph_takes_numbers_for_its_symbols():
+    (n,) = SizePattern.covering([(5,), (7,)]).sizes
+    x = leaf(Type((n, 2), torch.float64, p.CPU))
+    graph = resize(Graph([x], [p.reshape(p.narrow(x, 0, 1, n - 1), (2, n - 1)) / n]), [4])
+    data = torch.randn(4, 2, dtype=torch.float64)
+    assert_close(Code(graph, [None]).function(None, data)[0], data[1:].reshape(2, 3) / 4)

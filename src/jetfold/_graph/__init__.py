@@ -13,20 +13,27 @@ from jetfold._graph.node import (
 )
 from jetfold._graph.pipeline import graph_pass
 from jetfold._graph.primitive import ALL, LEAF, PART, Nodes, Primitive, Results, Tangents, leaf
+from jetfold._graph.resize import resize
 from jetfold._graph.size import (
     GuardError,
     Size,
+    Symbol,
     asymptotic,
     at_length,
+    broken_guard,
     divides,
+    equate,
+    example,
     is_batched,
     is_guarded,
     loop_length,
     require_guards,
     run_time_length,
+    symbols_in,
     typical,
     without_loops,
 )
+from jetfold._graph.size_pattern import SizePattern
 from jetfold._graph.walk import (
     ancestors,
     between,
@@ -55,7 +62,9 @@ __all__ = [
     "Results",
     "Shape",
     "Size",
+    "SizePattern",
     "Summed",
+    "Symbol",
     "Tangents",
     "Type",
     "ancestors",
@@ -64,9 +73,12 @@ __all__ = [
     "axes_with",
     "axis_rules",
     "between",
+    "broken_guard",
     "carry_over",
     "consumers",
     "divides",
+    "equate",
+    "example",
     "graph_pass",
     "is_batched",
     "is_guarded",
@@ -75,10 +87,12 @@ __all__ = [
     "owner",
     "rebuild",
     "require_guards",
+    "resize",
     "rewrite",
     "run_time_length",
     "source",
     "substitute",
+    "symbols_in",
     "typical",
     "without_loops",
 ]

@@ -1,8 +1,10 @@
 """Sizes that a program does not fix: polynomials in symbols. A size that it does fix is an `int`.
 
-The outermost `vmap` gives its axis a symbol n. Shape rules only add and multiply, so the symbol
-survives reshapes, strides and group counts: n samples of shape (3, 64) flatten to 192 n entries.
-Generated code takes n as an argument, so one program serves every batch, and every tile of one.
+There are two kinds of symbol. The outermost `vmap` gives its axis a *mapped* one, n. A size that
+has changed from call to call, such as a number of atoms, becomes a *given* one, whose value each
+call supplies. Shape rules only add and multiply, so a symbol survives reshapes, strides and group
+counts: n samples of shape (3, 64) flatten to 192 n entries. Generated code takes the symbols as
+arguments, so one program serves every batch, and every tile of one.
 
 Each symbol has an example value. Whatever needs more than the polynomial is answered from the
 example, and leaves a guard on the symbol. With the example 100:
@@ -13,18 +15,24 @@ example, and leaves a guard on the symbol. With the example 100:
     range(n)         is range(100)          with the guard n == 100
     typical(3 * n)   is an int, for costs   and guards nothing
 
-A program runs only at lengths that its guards admit, and a symbol with a guard is not cut into
+A program runs only at sizes that its guards admit, and a mapped symbol with a guard is not cut into
 tiles. So a rule that leans on a size costs a plan, and never gives a wrong number. Symbols count as
 2 or more because rules set sizes 0 and 1 apart only to simplify: their general case covers both.
+
+Most rules also test two sizes for equality only to simplify. So sizes that are known to have
+differed count as unequal with no guard, and a batch of 64 atoms in a layer of width 64 needs no
+program of its own. Where a coincidence could change an operation's meaning, its symbols are
+`strict`.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 T = TypeVar("T")
@@ -35,21 +43,38 @@ _TYPICAL_BATCH = 1024
 _serials = itertools.count()
 
 
+@dataclasses.dataclass(eq=False, slots=True, weakref_slot=True)
 class Symbol:
     """One unknown length. It belongs to the program that is built on it, and holds its guards."""
 
-    __slots__ = ("__weakref__", "example", "guards", "mapped", "name", "serial", "typical")
+    name: str
+    example: int
+    typical: int
+    index: int | None = None
+    """The place of a given symbol among a call's sizes. A mapped symbol has none."""
+    earlier: tuple[int, ...] = ()
+    """A given symbol's values in earlier calls."""
+    length: int | None = None
+    """For the mapped symbol of a loop, the length of the whole axis, which may be a `Size`."""
+    strict: bool = False
+    """A comparison for equality always leaves a guard."""
+    taken: bool = False
+    """Something has taken it as an `int`."""
+    serial: int = dataclasses.field(default_factory=_serials.__next__)
+    guards: dict[Guard, None] = dataclasses.field(default_factory=dict)
 
-    def __init__(self, name: str, example: int, typical: int, *, mapped: bool) -> None:
-        """Batching adds a `mapped` axis to a finished function, so its length can equal another
-        size only by coincidence. It equals nothing but itself, and that needs no guard."""
-        self.name, self.example, self.typical, self.mapped = name, example, typical, mapped
-        self.serial = next(_serials)
-        self.guards: dict[Guard, None] = {}
+    @property
+    def mapped(self) -> bool:
+        """Batching adds a mapped axis to a finished function, so its length can equal another size
+        only by coincidence. It equals nothing but itself, and that needs no guard."""
+        return self.index is None
 
     @property
     def size(self) -> Size:
         return Size((((self,), 1),))
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 Monomial = tuple[Symbol, ...]
@@ -70,9 +95,8 @@ class Guard(NamedTuple):
     terms: Terms
     relation: str
 
-    def holds(self, values: Mapping[Symbol, int]) -> bool:
-        value = _evaluate(self.terms, lambda symbol: values.get(symbol, symbol.example))
-        return _RELATIONS[self.relation](value, 0)
+    def holds(self, length: int | None, sizes: Sequence[int]) -> bool:
+        return _RELATIONS[self.relation](_at(self.terms, length, sizes), 0)
 
     def __str__(self) -> str:
         return f"{Size(self.terms)} {self.relation} 0"
@@ -161,7 +185,7 @@ class Size(_Integer):
         difference = self - other
         if not isinstance(difference, Size) or is_batched(difference):
             return False
-        if _sign(difference) or _sign(-difference):
+        if _has_differed(difference) or _sign(difference) or _sign(-difference):
             return False
         return _guarded(difference, "==", "!=")
 
@@ -181,15 +205,18 @@ class Size(_Integer):
         return self != 0
 
     def __index__(self) -> int:
-        value = evaluate(self, {})
-        _record(Guard(_terms(self - value), "=="))
-        return value
+        for symbol in self.symbols:
+            symbol.taken = True
+            _record(Guard(_terms(symbol.size - symbol.example), "=="))
+        return example(self)
 
     def spelt(self, names: Mapping[Symbol, str]) -> str:
-        """As Python. Symbols without a name take their examples."""
-        fixed = _substituted(self, lambda symbol: symbol not in names)
+        """As Python. A loop's symbol without a name stands for its whole axis."""
+        fixed = substituted(self, {s: _whole(s) for s in self.symbols if s not in names})
         words = [
-            " * ".join([str(c)] * (c != 1 or not monomial) + [names[s] for s in monomial])
+            " * ".join(
+                [str(c)] * (c != 1 or not monomial) + [names.get(s, s.name) for s in monomial]
+            )
             for monomial, c in _terms(fixed)
         ]
         return " + ".join(words) or "0"
@@ -200,38 +227,57 @@ class Size(_Integer):
 
 def run_time_length(example: int) -> Size:
     """The length of a mapped axis that each call gives anew."""
-    return Symbol("n", example, _TYPICAL_BATCH, mapped=True).size
+    return Symbol("n", example, _TYPICAL_BATCH).size
 
 
 _loops: weakref.WeakValueDictionary[int, Symbol] = weakref.WeakValueDictionary()
 
 
 def loop_length(length: int) -> Size:
-    """A mapped axis of a known length, which the schedule may cut into shorter tiles.
+    """A mapped axis of a known or a given length, which the schedule may cut into shorter tiles.
 
     Axes of one length share a symbol, so that their equal work merges and runs in one loop.
     """
     symbol = _loops.get(length)
     if symbol is None:
-        symbol = _loops[length] = Symbol(f"n{length}", length, length, mapped=True)
+        name = f"n({length})" if isinstance(length, Size) else f"n{length}"
+        symbol = _loops[length] = Symbol(name, example(length), typical(length), length=length)
     return symbol.size
 
 
 def is_batched(size: int) -> bool:
     """Whether a size, or a product of sizes, includes the outermost mapped axis."""
-    return type(size) is Size and any([s.mapped for monomial, _ in size.terms for s in monomial])
+    return type(size) is Size and any([s.index is None for m, _ in size.terms for s in m])
 
 
-def evaluate(size: int, values: Mapping[Symbol, int]) -> int:
-    """A size at some values of its symbols. The others take their examples."""
+def example(size: int) -> int:
+    """A size in the call that its program was built for. It guards nothing."""
+    return _evaluate(size.terms, _example) if type(size) is Size else size
+
+
+def at_length(size: int, length: int | None, sizes: Sequence[int] = ()) -> int:
+    """A size in a call or a tile, given the mapped `length` and the given symbols' `sizes`.
+
+    Without a length, a loop counts in full.
+    """
+    return _at(size.terms, length, sizes) if type(size) is Size else size
+
+
+def substituted(size: int, values: Mapping[Symbol, int]) -> int:
+    """A size with some of its symbols replaced by other sizes."""
     if type(size) is not Size:
         return size
-    return _evaluate(size.terms, lambda symbol: values.get(symbol, symbol.example))
+    return sum(
+        c * math.prod(values.get(symbol, symbol.size) for symbol in monomial)
+        for monomial, c in size.terms
+    )
 
 
-def at_length(size: int, length: int) -> int:
-    """A size in a program or a tile that has one symbol, of the given length."""
-    return _evaluate(size.terms, lambda _: length) if type(size) is Size else size
+def symbols_in(value: object) -> list[Symbol]:
+    """The symbols of a size, or of all the sizes in a shape or another tuple."""
+    if isinstance(value, tuple):
+        return [symbol for item in value for symbol in symbols_in(item)]
+    return value.symbols if isinstance(value, Size) else []
 
 
 def typical(size: int) -> int:
@@ -247,6 +293,12 @@ def asymptotic(size: int) -> int:
     return _evaluate(size.terms, lambda s: s.typical << 64) if type(size) is Size else size
 
 
+def equate(a: int, b: int) -> bool:
+    """Whether two sizes are equal, with a guard whatever earlier calls have shown."""
+    difference = a - b
+    return _guarded(difference, "==", "!=") if isinstance(difference, Size) else not difference
+
+
 def divides(factor: int, size: int) -> bool:
     """Whether a size is a multiple of another at every value of their symbols."""
     if type(factor) is Size or type(size) is Size:
@@ -255,28 +307,54 @@ def divides(factor: int, size: int) -> bool:
 
 
 def without_loops(value: T) -> T:
-    """A node's parameter, with each `loop_length` in it as the known length that it stands for."""
+    """A node's parameter, with each `loop_length` in it as the length that it stands for."""
     if isinstance(value, tuple) and type(value) is tuple:  # a named tuple holds no mapped size
         return cast("T", tuple(map(without_loops, value)))
-    return cast("T", evaluate(value, {})) if isinstance(value, Size) else value
+    if not isinstance(value, Size):
+        return value
+    return cast("T", substituted(value, {s: _whole(s) for s in value.symbols}))
 
 
 def is_guarded(size: int) -> bool:
     return isinstance(size, Size) and any(symbol.guards for symbol in size.symbols)
 
 
-def require_guards(symbolic: Size, length: int) -> None:
-    """Raise unless what was built on a symbol is right at this length."""
-    (symbol,) = symbolic.symbols
-    for guard in list(symbol.guards):
-        if not guard.holds({symbol: length}):
-            raise GuardError(
-                f"this program holds only where {guard}, but {symbol.name} is {length}. "
-                "Call the transform again: it will then be planned for this length."
-            )
+def broken_guard(
+    symbols: Iterable[Symbol], length: int | None, sizes: Sequence[int] = ()
+) -> Guard | None:
+    """A guard of some symbols that fails in a call, whose sizes are as for `at_length`."""
+    guards = (guard for symbol in symbols for guard in list(symbol.guards))
+    return next((guard for guard in guards if not guard.holds(length, sizes)), None)
 
 
-_typical = operator.attrgetter("typical")
+def require_guards(symbolic: Size, length: int, sizes: Sequence[int] = ()) -> None:
+    """Raise unless what was built on a mapped symbol is right at this length."""
+    if (guard := broken_guard(symbolic.symbols, length, sizes)) is not None:
+        raise GuardError(
+            f"this program holds only where {guard}, but {symbolic} is {length}. "
+            "Call the transform again: it will then be planned for this length."
+        )
+
+
+_typical, _example = operator.attrgetter("typical"), operator.attrgetter("example")
+
+
+def _whole(symbol: Symbol) -> int:
+    """What a symbol stands for outside every loop."""
+    if not symbol.mapped:
+        return symbol.size
+    return symbol.example if symbol.length is None else symbol.length
+
+
+def _at(terms: Terms, length: int | None, sizes: Sequence[int]) -> int:
+    def value(symbol: Symbol) -> int:
+        if symbol.index is not None:
+            return sizes[symbol.index]
+        if length is not None:
+            return length
+        return symbol.typical if symbol.length is None else at_length(symbol.length, None, sizes)
+
+    return _evaluate(terms, value)
 
 
 def _terms(size: int) -> Terms:
@@ -303,37 +381,34 @@ def _evaluate(terms: Terms, value: Callable[[Symbol], int]) -> int:
     return total
 
 
-def _substituted(size: Size, takes_example: Callable[[Symbol], bool]) -> int:
-    return _collected(
-        (
-            tuple(symbol for symbol in monomial if not takes_example(symbol)),
-            c * math.prod(symbol.example for symbol in monomial if takes_example(symbol)),
-        )
-        for monomial, c in size.terms
-    )
+def _degree(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
+    return len(term[0]), [symbol.serial for symbol in term[0]]
 
 
 def _quotient(size: int, divisor: int) -> int | None:
-    """The exact quotient, where the divisor is the size itself or divides each of its terms."""
-    if _terms(size) == _terms(divisor) != ():
-        return 1
-    if len(_terms(divisor)) != 1:
+    """The exact quotient of two polynomials, if there is one, by long division."""
+    if not _terms(divisor):
         return None
-    ((factors, scale),) = _terms(divisor)
-    terms = []
-    for monomial, coefficient in _terms(size):
+    (factors, scale), quotient = max(_terms(divisor), key=_degree), 0
+    while _terms(size):
+        monomial, coefficient = max(_terms(size), key=_degree)
         if coefficient % scale or any(monomial.count(s) < factors.count(s) for s in factors):
             return None
         rest = list(monomial)
         for symbol in factors:
             rest.remove(symbol)
-        terms.append((tuple(rest), coefficient // scale))
-    return _collected(terms)
+        term = _collected([(tuple(rest), coefficient // scale)])
+        quotient, size = quotient + term, size - term * divisor
+    return quotient
 
 
 def _divmod(size: int, divisor: int) -> tuple[int, int]:
     quotient = _quotient(size, divisor)
-    return divmod(int(size), int(divisor)) if quotient is None else (quotient, 0)
+    if quotient is not None:
+        return quotient, 0
+    if -divisor <= size < divisor:  # an index, which may count from the end
+        return (0, size) if size >= 0 else (-1, size + divisor)
+    return divmod(int(size), int(divisor))
 
 
 def _inexact(operation: Callable[[float, float], float], a: float, b: float) -> int:
@@ -360,14 +435,29 @@ def _exceeds(a: int, b: int) -> bool:
     return not _sign(1 - difference) and _guarded(difference, ">", "<=")
 
 
+def _has_differed(difference: Size) -> bool:
+    """Whether two sizes have differed in some call, and no rule minds if they are equal."""
+    symbols = difference.symbols
+    if any(symbol.strict for symbol in symbols):
+        return False
+    calls = zip(*((symbol.example, *symbol.earlier) for symbol in symbols), strict=True)
+    values = (dict(zip(symbols, call, strict=True)) for call in calls)
+    return any(_evaluate(difference.terms, each.__getitem__) for each in values)
+
+
 def _guarded(difference: Size, relation: str, opposite: str) -> bool:
     """Whether the examples stand in a relation to 0. The answer becomes a guard."""
-    answer = Guard(difference.terms, relation).holds({})
+    answer = _RELATIONS[relation](example(difference), 0)
     _record(Guard(difference.terms, relation if answer else opposite))
     return answer
 
 
 def _record(guard: Guard) -> None:
-    for monomial, _ in guard.terms:
-        for symbol in monomial:
-            symbol.guards[guard] = None
+    size = Size(guard.terms)
+    for symbol in size.symbols:
+        symbol.guards[guard] = None
+    # A loop with a guard runs whole, so the guard falls on the given symbols of its length.
+    if any(isinstance(symbol.length, Size) for symbol in size.symbols):
+        whole = substituted(size, {s: s.length for s in size.symbols if s.length is not None})
+        if isinstance(whole, Size):
+            _record(Guard(whole.terms, guard.relation))

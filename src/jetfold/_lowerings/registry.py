@@ -57,6 +57,7 @@ class Lowering(NamedTuple):
 
 
 LOWERINGS: dict[object, Lowering] = {}
+SHAPED: dict[object, Rule] = {}
 DECOMPOSITIONS: dict[object, Rule] = {}
 REPLACEMENTS: dict[object, Rule] = {}
 
@@ -86,6 +87,21 @@ def lowering(*targets: Target, numbers: tuple[int, ...] = ()) -> Callable[[Funct
 
     def register(function: Function) -> Function:
         LOWERINGS.update(dict.fromkeys(_overloads(targets), Lowering(function, numbers)))
+        return function
+
+    return register
+
+
+def given_shapes(*targets: Target) -> Callable[[Function], Function]:
+    """Register the form that a lowering takes where sizes are symbolic.
+
+    It gets a list of its results' shapes first, and then the lowering's arguments. Use one where a
+    result's size is no polynomial in the others, as with a step or a size of -1. Every call's
+    recording supplies that size, and working it out instead would fix the symbols.
+    """
+
+    def register(function: Function) -> Function:
+        SHAPED.update(dict.fromkeys(_overloads(targets), function))
         return function
 
     return register

@@ -47,6 +47,8 @@ def reshaped(shape: Shape, strides: Strides, new: Shape) -> Strides | None:
     result, room, step = [], 1, 1
     for size in reversed(new):
         while not divides(size, room):
+            if not old:  # the symbolic sizes agree only under a guard
+                return None
             outer, outer_step = old.pop()
             if room == 1:
                 step = outer_step

@@ -28,6 +28,8 @@ def _in_corner(x: Node, shape: Shape, update: Callable[[Node], Node]) -> Node:
     """`x`, with its leading entries on each axis updated."""
     for axis, size in enumerate(shape):
         if size != x.shape[axis]:
+            if size > x.shape[axis]:
+                raise ValueError(f"an index of shape {shape} is larger than {x}")
             head = _in_corner(p.narrow(x, axis, 0, size), shape, update)
             return p.concat([head, p.narrow(x, axis, size, x.shape[axis] - size)], axis)
     return update(x)

@@ -62,6 +62,8 @@ def corner(x: Node, shape: Shape, skipped: int | None = None) -> Node:
     """The leading entries on each axis but one."""
     for axis, size in enumerate(shape):
         if axis != skipped:
+            if size > x.shape[axis]:
+                raise ValueError(f"an index of shape {shape} is larger than {x}")
             x = p.narrow(x, axis, 0, size)
     return x
 

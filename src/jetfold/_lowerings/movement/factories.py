@@ -1,16 +1,25 @@
 """Tensors made from nothing but numbers."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Primitive, Shape, Type
+from jetfold._graph import Node, Primitive, Shape, Size, Type, example
 from jetfold._lowerings.pointwise.arithmetic import LERP
 from jetfold._lowerings.pointwise.conversions import resolved
 from jetfold._lowerings.promotion import result_dtype, widened
-from jetfold._lowerings.registry import Device, Dtype, Layout, Overload, Target, aten, lowering
+from jetfold._lowerings.registry import (
+    Device,
+    Dtype,
+    Layout,
+    Overload,
+    Target,
+    aten,
+    given_shapes,
+    lowering,
+)
 
 
 def _filled(
@@ -83,6 +92,17 @@ def _factory(op: Overload) -> Callable[..., Node]:
     return lower
 
 
+def _shaped_factory(op: Overload) -> Callable[..., Node]:
+    def lower(
+        shapes: Sequence[Shape], *args: Hashable, dtype: Dtype, device: Device, **_: object
+    ) -> Node:
+        samples = [example(x) if isinstance(x, Size) else x for x in args]
+        dtype = op(*samples, dtype=dtype).dtype
+        return FACTORY(op=op, args=args, shape=shapes[0], dtype=dtype, device=resolved(device))
+
+    return lower
+
+
 for _op in (
     aten.arange.default,
     aten.arange.start,
@@ -109,6 +129,7 @@ for _op in (
     aten.hann_window.periodic,
 ):
     lowering(_op)(_factory(_op))
+    given_shapes(_op)(_shaped_factory(_op))
 
 
 @lowering(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)

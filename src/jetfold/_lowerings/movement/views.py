@@ -4,6 +4,7 @@ The tracer writes through a view by transposing its lowering.
 """
 
 import itertools
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -11,7 +12,15 @@ from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node, Number, Shape
 from jetfold._lowerings.movement import windows  # noqa: F401  (its rules are copied)
-from jetfold._lowerings.registry import LOWERINGS, Computed, Overload, aten, decomposition, lowering
+from jetfold._lowerings.registry import (
+    LOWERINGS,
+    Computed,
+    Overload,
+    aten,
+    decomposition,
+    given_shapes,
+    lowering,
+)
 
 lowering(aten.view.default, aten._unsafe_view, aten._reshape_copy)(p.reshape)
 lowering(aten.permute)(p.permute)
@@ -19,6 +28,11 @@ lowering(aten.unsqueeze)(p.unsqueeze)
 lowering(aten.flip)(p.flip)
 lowering(aten.detach)(p.DETACH)
 lowering(aten._conj, aten._conj_physical)(p.conj)
+
+
+@given_shapes(aten.view.default, aten._unsafe_view, aten._reshape_copy)
+def _view_as(shapes: Sequence[Shape], x: Node, shape: Shape) -> Node:
+    return p.reshape(x, shapes[0])
 
 
 @lowering(aten.alias, aten.clone, aten.lift)
@@ -67,6 +81,15 @@ def _slice(x: Node, dim: int, start: int | None, end: int | None, step: int) -> 
     return p.narrow(x, dim, entries.start, len(entries), step)
 
 
+@given_shapes(aten.slice.Tensor)
+def _slice_to(
+    shapes: Sequence[Shape], x: Node, dim: int, start: int | None, end: int | None, step: int
+) -> Node:
+    first, count = start or 0, shapes[0][dim]
+    first = max(first + x.shape[dim], 0) if first < 0 else first
+    return p.narrow(x, dim, first if count else 0, count, step)
+
+
 @lowering(aten.split_with_sizes, aten.unsafe_split_with_sizes)
 def _split_with_sizes(x: Node, sizes: Shape, dim: int) -> list[Node]:
     starts = itertools.accumulate(sizes, initial=0)
@@ -78,6 +101,11 @@ def _split(x: Node, size: int, dim: int) -> list[Node]:
     length = x.shape[dim]
     sizes = tuple(min(size, length - start) for start in range(0, length, max(size, 1)))
     return _split_with_sizes(x, sizes or (0,), dim)
+
+
+@given_shapes(aten.split.Tensor, aten.unsafe_split.Tensor)
+def _split_into(shapes: Sequence[Shape], x: Node, size: int, dim: int) -> list[Node]:
+    return _split_with_sizes(x, tuple(shape[dim] for shape in shapes), dim)
 
 
 @lowering(aten.diagonal.default)
