@@ -1,6 +1,8 @@
 import gc
+import importlib.util
 import logging
 import uuid
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,48 @@ from jetfold._backends.inductor import fingerprint, private
 from jetfold._graph import pipeline, size
 
 pipeline.verifying = True
+
+TESTS = Path(__file__).parent
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        default="cpu",
+        help="where tensors are made: cpu, a GPU such as cuda:0, or pretend (see gpu/pretend.py)",
+    )
+
+
+def pytest_configure(config):
+    name = config.getoption("device")
+    if name == "pretend":
+        from gpu import pretend
+
+        if importlib.util.find_spec("triton"):
+            pretend.interpret_triton()
+        name = pretend.DEVICE
+    if name != "cpu":
+        torch.set_default_device(torch.empty(0, device=name).device)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`gpu/` needs a device. What `gpu/cpu_only.txt` lists is about the CPU itself."""
+    if config.getoption("device") == "cpu":
+        return collection_path == TESTS / "gpu" or None
+    return collection_path in [TESTS / name for name in _cpu_only()] or None
+
+
+def pytest_collection_modifyitems(config, items):
+    listed = _cpu_only() if config.getoption("device") != "cpu" else ()
+    for item in items:
+        name = item.nodeid.removeprefix("tests/")
+        if name in listed or name.partition("[")[0] in listed:
+            item.add_marker(pytest.mark.skip(reason="it is about the CPU"))
+
+
+def _cpu_only():
+    lines = (TESTS / "gpu" / "cpu_only.txt").read_text().splitlines()
+    return {line for line in lines if line and not line.startswith("#")}
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import jetfold
 
 SIGNATURES = """
 divergence(f, argnums=0, has_aux=False)
-explain(f, *args)
+explain(f, *args, stages=False)
 functionalize(func, *, remove='mutations')
 grad(func, argnums=0, has_aux=False)
 grad_and_value(func, argnums=0, has_aux=False)
@@ -60,6 +60,6 @@ def test_helpers_errors_settings_and_reports():
     assert all(getattr(jetfold, name) is getattr(torch.func, name) for name in HELPERS)
     assert issubclass(jetfold.UnsupportedError, NotImplementedError)
     assert issubclass(jetfold.FallbackWarning, Warning)
-    assert public(dir(jetfold.config)) == ["cache_size", "memory_budget"]
+    assert public(dir(jetfold.config)) == ["cache_size", "check_finite", "memory_budget"]
     report = jetfold.explain(torch.sin, torch.ones(1))
     assert public(dir(report)) == ["copies", "fallbacks", "flops", "peak_bytes", "saved_bytes"]

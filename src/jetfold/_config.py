@@ -43,23 +43,33 @@ def physical_memory() -> int:
     return min([psutil.virtual_memory().total, *(limit for limit, _ in memory_limits())])
 
 
+DEFAULT_BUDGET = physical_memory() // 3
+
+
 class Config:
     """Settings for the whole process. A change takes effect at the next call.
 
     `memory_budget` bounds, in bytes, the temporaries of a call and what it keeps for a backward
     pass; above it, work is tiled or recomputed. `cache_size` is the number of programs kept.
+    Without `check_finite`, no plan is checked for NaN or rests on a tensor's values, so that a step
+    on a GPU never waits for the host.
     """
 
-    __slots__ = ("cache_size", "memory_budget")
+    __slots__ = ("cache_size", "check_finite", "memory_budget")
     memory_budget: int
     cache_size: int
+    check_finite: bool
 
     def __init__(self) -> None:
-        self.memory_budget = physical_memory() // 3
+        self.memory_budget = DEFAULT_BUDGET
         self.cache_size = 128
+        self.check_finite = True
 
     def __setattr__(self, name: str, value: float) -> None:
-        if name in self.__slots__:
+        if name == "check_finite":
+            if not isinstance(value, bool):
+                raise TypeError(f"config.check_finite must be True or False, not {value!r}")
+        elif name in self.__slots__:
             if isinstance(value, bool) or not isinstance(value, int | float):
                 raise TypeError(f"config.{name} must be a number, not {value!r}")
             if not value >= 0:
@@ -68,7 +78,10 @@ class Config:
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        return f"Config(memory_budget={self.memory_budget}, cache_size={self.cache_size})"
+        return (
+            f"Config(memory_budget={self.memory_budget}, cache_size={self.cache_size}, "
+            f"check_finite={self.check_finite})"
+        )
 
 
 config = Config()

@@ -5,7 +5,7 @@ import torch
 import jetfold
 from jetfold import _primitives as p
 from jetfold._graph import Type, leaf
-from jetfold._targets import cuda, target_of
+from jetfold._targets import target_of
 from jetfold._targets.limits import budget_on
 
 
@@ -27,12 +27,11 @@ def test_a_broadcast_costs_more_in_short_rows():
 
 def test_a_gpu_prefers_fewer_launches_to_less_arithmetic():
     small, large = (p.matmul(matrix(n, 256), matrix(256, 256)) for n in (8, 64))
-    gpu, cpu = cuda.target(1 << 34), target_of(p.CPU)
+    gpu, cpu = target_of(torch.device("cuda:0")), target_of(p.CPU)
     assert gpu.cost(large) < 2 * gpu.cost(small)
     assert cpu.cost(large) > 2 * cpu.cost(small)
 
 
-def test_only_a_device_with_its_own_memory_bounds_the_budget(budget):
+def test_a_device_without_its_own_memory_takes_the_hosts_budget(budget):
     budget(1 << 50)
     assert budget_on(p.CPU) == budget_on(torch.device("meta")) == jetfold.config.memory_budget
-    assert cuda.target(1 << 34).largest_budget == 1 << 33

@@ -16,7 +16,6 @@ from jetfold._api.derivatives import Recorded, record
 from jetfold._autodiff.forward import push
 from jetfold._autodiff.reverse import pull
 from jetfold._caches.programs import new_trace, program_for, traced
-from jetfold._config import config
 from jetfold._graph import Graph, Node, ancestors, leaf, substitute
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.executable import Call, Executable
@@ -130,7 +129,7 @@ def _outermost(
     kept = None
     if (
         tracked and torch.is_grad_enabled()
-    ) or linearised.split.residual_bytes > config.memory_budget:
+    ) or linearised.split.residual_bytes > program.forward.budget:
         results = program(tensors, call)
     else:
         results = linearised.split.forward(tensors, call)

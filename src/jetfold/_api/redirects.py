@@ -17,6 +17,7 @@ from jetfold._autodiff.opaque import Flags, Function
 from jetfold._caches.programs import traced
 from jetfold._errors import UnsupportedError
 from jetfold._tracing.intercept.fallback import loop
+from jetfold._tracing.random.chunked_rng import generator_state
 from jetfold._tracing.random.draws import DrawInRuleError, draw_in_rule
 from jetfold._tracing.trace import Trace
 from jetfold._tracing.user_rules.autograd import upstream
@@ -26,6 +27,12 @@ from jetfold._tracing.user_rules.rules import Rule, state_of
 def _marked(tensors: Sequence[Tensor], absences: Sequence[bool]) -> list[Tensor]:
     """A transform makes new tensors of its arguments and results, which lack their marks."""
     return [absent(x) if flag else x for x, flag in zip(tensors, absences, strict=True)]
+
+
+def _generators(xs: Sequence[Tensor]) -> Tensor:
+    """The states of the default generators that a function of these tensors may draw from."""
+    devices = dict.fromkeys([torch.device("cpu"), *(x.device for x in xs)])
+    return torch.cat([generator_state(device) for device in devices])
 
 
 class Transforms:
@@ -59,11 +66,11 @@ class Transforms:
         same_draws = (state := state_of(xs[0])) is not None and state.same_draws
 
         def watched(*samples: Tensor) -> Sequence[Tensor]:
-            before = torch.get_rng_state() if same_draws and not _torch.is_tracing() else None
+            before = _generators(xs) if same_draws and not _torch.is_tracing() else None
             if same_draws and before is None:
                 _torch.state.trace.levels[-1].randomness = "refused"
             results = f(*_marked(samples, list(map(is_absent, xs))))
-            if before is not None and not torch.equal(before, torch.get_rng_state()):
+            if before is not None and not torch.equal(before, _generators(xs)):
                 raise draw_in_rule()
             flags = map(is_absent, results)
             absences[:] = list(map(operator.and_, flags, absences) if absences else flags)

@@ -6,6 +6,7 @@ import torch
 
 from jetfold._graph import Node
 from jetfold._primitives import CPU, WEAK, Operand, convert, scalar
+from jetfold._targets import target_of
 
 
 def _category(dtype: torch.dtype) -> int:
@@ -53,6 +54,11 @@ def promote(*operands: Operand, inexact: bool = False) -> list[Node]:
 def floating(x: Node) -> Node:
     """Integers as the default float, and anything else unchanged."""
     return x if x.inexact else convert(x, torch.get_default_dtype())
+
+
+def doubled(x: Node) -> Node:
+    """In float64, and on the host if its own device has none."""
+    return convert(x, torch.float64, x.device if target_of(x.device).kernels.float64 else CPU)
 
 
 def widened(x: Node) -> Node:

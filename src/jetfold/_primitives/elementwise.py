@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from jetfold import _torch
 from jetfold._graph import Node, Nodes, Number, Primitive, Tangents, Type, axis_rules
 from jetfold._primitives.constant import CPU, SCALAR, scalar
 from jetfold._primitives.shape import (
@@ -123,7 +124,17 @@ def _convert_kernel(
 ) -> torch.Tensor:
     if x.is_complex() and not dtype.is_complex and dtype is not torch.bool:
         x = x.real
-    return x.to(device, dtype, copy=True) if out is None else out.copy_(x)
+    if out is not None:
+        return out.copy_(x)
+    if x.is_cpu == (device.type == "cpu"):
+        return x.to(device, dtype, copy=True)
+    # The host changes the dtype, since a device may lack one of the two.
+    if not x.is_cpu:
+        return x.cpu().to(dtype)
+    if x.ndim or _torch.is_observed():
+        return x.to(dtype).to(device)
+    # A copy would wait for the device. `fill_` passes the number as an argument of its kernel.
+    return torch.empty((), dtype=dtype, device=device).fill_(x.to(dtype))
 
 
 def _simplify_convert(x: Node, dtype: torch.dtype, device: torch.device) -> Node | None:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from jetfold import _torch
+from jetfold._config import config
 from jetfold._graph import Graph, Node, ancestors
+from jetfold._runtime import checks
 from jetfold._runtime.executable import Call, Executable
-from jetfold._runtime.finite import all_finite
 from jetfold._runtime.groups import Group
 from jetfold._runtime.pullback import Differentiable, Flags, Pullback
 from jetfold._runtime.snapshot import Snapshot
@@ -95,8 +96,9 @@ class Bridge:
         size, limit = sum(map(call.weigh, self._residual_sizes)), forward.budget
         if not self._pure or size <= min(_CHEAP_TO_KEEP, limit):
             return Keep.RESIDUALS
-        if forward.tileable and (cache := target_of(forward.device).cache) is not None:
-            limit = 0 if call.chunk else min(limit, cache.kept)
+        if forward.tileable:
+            tiles = target_of(forward.device).tiles
+            limit = 0 if call.chunk else min(limit // tiles.share, tiles.kept)
         return Keep.RESIDUALS if size <= limit and self.expected else Keep.INPUTS
 
     def kept(self, keep: Keep) -> list[tuple[Node, ...]]:
@@ -172,7 +174,8 @@ class Backward:
         self.expected.meet(self.number)
         present = tuple([cotangent is not None for cotangent in cotangents])
         found = self._by(self.pullback, present, cotangents, kept)
-        if self.pullback.program.checked and not all_finite(list(found.values())):
+        checked = self.pullback.program.checked and config.check_finite
+        if checked and not checks.read(list(found.values()))[0]:
             return self._by(self.pullback.literal, present, cotangents, None)
         return found
 

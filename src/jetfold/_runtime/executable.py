@@ -3,14 +3,13 @@
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from jetfold import _torch
 from jetfold._backends.python import Code
-from jetfold._config import config
 from jetfold._graph import (
     Graph,
     Size,
@@ -21,6 +20,8 @@ from jetfold._graph import (
     typical,
 )
 from jetfold._kernels import onednn
+from jetfold._kernels.sparse import pattern
+from jetfold._primitives import sparse
 from jetfold._runtime.variants import Variant, Variants
 from jetfold._schedule import order, tile_sizes, tiling
 from jetfold._schedule.layout import Strides
@@ -154,6 +155,7 @@ class Executable:
         """The last call's conditions and variant. Choosing costs half as much as a small call."""
         self._largest_call = -1
         self.device = device_of(self.nodes)
+        self._has_sparse_products = any(x.op in (sparse.SDDMM, sparse.SPMM) for x in self.nodes)
 
     @property
     def budget(self) -> int:
@@ -199,16 +201,20 @@ class Executable:
         loops = [x for x in ancestors(self.outer(call).outputs) if x.op is tiling.LOOP]
         return [x.params["body"].run.body.graph for x in loops]
 
-    def __call__(self, tensors: Sequence[Any], call: Call) -> list[Tensor]:
+    def __call__(self, tensors: Sequence[Tensor | None], call: Call) -> list[Tensor]:
         threads = torch.get_num_threads() if self.compiler else None
         conditions, variant = self._chosen
-        if conditions != (now := (call, config.memory_budget, threads)):
+        if conditions != (now := (call, self.budget, threads)):
             variant = self._variant(call, threads)
             self._chosen = now, variant
         with _torch.bare_kernels():
             given = _torch.materialised(tensors)
             generate = lambda: self._generate(given, call, variant.tiled)
-            return self.variants.get(self, variant, generate)(call.size, *given)
+            function = self.variants.get(self, variant, generate)
+            if not self._has_sparse_products:
+                return function(call.size, *given)
+            with pattern.unchanging(given):
+                return function(call.size, *given)
 
     def _variant(self, call: Call, threads: int | None) -> Variant:
         self._require_guards(call)
@@ -216,9 +222,9 @@ class Executable:
             self._refuse_the_impossible(call)
         tiled = self.is_tiled(call)
         length = call.size if self.compiler and not tiled else None
-        return Variant(tiled, config.memory_budget, call.chunk, threads, length)
+        return Variant(tiled, self.budget, call.chunk, threads, length)
 
-    def _generate(self, tensors: Sequence[Any], call: Call, tiled: bool) -> Function:
+    def _generate(self, tensors: Sequence[Tensor], call: Call, tiled: bool) -> Function:
         _keep_freed_memory()
         graph, unit = self.outer(call), None if call.size is None else self._length
         if self.compiler is not None and not tiled:

@@ -8,12 +8,13 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from jetfold._graph import Graph, Node
+from jetfold._config import config
+from jetfold._graph import Graph, Node, ancestors
 from jetfold._planner.search import Plan, as_written, plan
 from jetfold._rewrites.markers import drop_markers
-from jetfold._runtime.autograd import Bridge
+from jetfold._runtime import checks
+from jetfold._runtime.autograd import Backward, Bridge
 from jetfold._runtime.executable import Call, Compiler, Executable
-from jetfold._runtime.finite import all_finite
 from jetfold._runtime.forward_pass import ForwardPass
 from jetfold._runtime.groups import groups, touched_by_kinks
 from jetfold._runtime.variants import Variants
@@ -27,6 +28,8 @@ def compile_graph(
 
 
 def assumable(staged: Graph, tensors: Sequence[Tensor]) -> dict[Node, Tensor]:
+    if not config.check_finite:
+        return {}
     return {x: t for x, t in zip(staged.inputs, tensors, strict=False) if not t.requires_grad}
 
 
@@ -58,12 +61,17 @@ class Program:
         touched: list[frozenset[int]] | None = None,
         compiler: Compiler | None = None,
     ) -> None:
-        self.graph, self.compiler = graph, compiler
+        self._verdicts = [i for i, y in enumerate(graph.outputs) if checks.is_read_by_host(y)]
+        """The outputs that the graph leaves on their device, to be read with the other checks."""
+        outputs = [y.args[0] if checks.is_read_by_host(y) else y for y in graph.outputs]
+        self.graph, self.compiler = Graph(graph.inputs, outputs), compiler
         self.touched = touched or [frozenset()] * len(graph.outputs)
         self.build_literal: Callable[[], Program] = lambda: self
         self.general: Callable[[], Program] = lambda: self
         self.checked = False
         self.assumed: dict[int, Tensor] = {}
+        self._disproved = False
+        """Whether a call has been wasted, because it ran before a false assumption showed."""
         self.derived: dict[Hashable, object] = {}
         """What callers have built on this program, which lives as long as it does."""
         self.variants = Variants()
@@ -90,22 +98,42 @@ class Program:
             self._bridges[wanted] = Bridge(self, groups(self.graph, wanted, self.touched))
         return self._bridges[wanted]
 
+    @functools.cached_property
+    def _checks_afterwards(self) -> bool:
+        """Whether the assumptions are read after the pass, which must then be safe to repeat."""
+        return not all(x.is_cpu for x in self.assumed.values()) and all(
+            x.op.pure and not x.params.get("rules") for x in ancestors(self.graph.outputs)
+        )
+
     def __call__(self, tensors: Sequence[Tensor], call: Call) -> list[Tensor]:
-        for i, value in self.assumed.items():
-            if tensors[i].requires_grad or not torch.equal(tensors[i], value):
+        pairs: list[tuple[Tensor, Tensor]] = []
+        if self.assumed:
+            pairs = [(tensors[i], value) for i, value in self.assumed.items()]
+            if self._disproved or not config.check_finite or any(x.requires_grad for x, _ in pairs):
                 return self.general()(tensors, call)
+            if not self._checks_afterwards:
+                if not checks.read((), pairs)[1]:
+                    return self.general()(tensors, call)
+                pairs = []
         wanted: tuple[int, ...] = ()
         if torch.is_grad_enabled():
             wanted = tuple([i for i, x in enumerate(tensors) if x.requires_grad])
-        if not wanted:
+        passes: Sequence[Backward] = ()
+        if wanted:
+            results, passes = self.bridge(wanted).run(tensors, call)
+        else:
             results = self.forward(tensors, call)
-            if self.checked and not all_finite(results):
+        checked = self.checked and config.check_finite
+        if checked or pairs or self._verdicts:
+            verdicts = [results[i] for i in self._verdicts]
+            finite, as_assumed, verdicts = checks.read(results if checked else (), pairs, verdicts)
+            if not as_assumed:
+                self._disproved = True
+                return self.general()(tensors, call)
+            if not finite:
                 return self.literal()(tensors, call)
-            return results
-        bridge = self.bridge(wanted)
-        results, passes = bridge.run(tensors, call)
-        if self.checked and not all_finite(results):
-            return self.literal()(tensors, call)
+            for i, verdict in zip(self._verdicts, verdicts, strict=True):
+                results[i] = verdict
         for backward in passes:
             backward.attach(results, tensors)
         return results

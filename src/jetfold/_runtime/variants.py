@@ -28,7 +28,7 @@ class Variant(NamedTuple):
 
     tiled: bool = False
     budget: int | None = None
-    """`config.memory_budget`."""
+    """The memory budget on the part's device."""
     chunk: int | None = None
     """The user's `chunk_size`."""
     threads: int | None = None

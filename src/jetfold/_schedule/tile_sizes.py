@@ -45,14 +45,12 @@ def footprint(outputs: Nodes, extent: int) -> Footprint:
 
 
 def longest(footprint: Footprint, device: torch.device, budget: int) -> int:
-    """The length of the fastest tile that fits the budget. `Cache` explains the three bounds."""
-    cache = target_of(device).cache
-    if cache is None:
-        return max(int(budget / footprint.peak), 1)
-    cached = cache.typical_value / footprint.typical
-    amortised = cache.moved_per_shared * footprint.shared / footprint.moved
-    fitting = min(budget, cache.working_set) / footprint.peak
-    return max(int(min(max(cached, amortised), fitting)), 1)
+    """The length of the fastest tile that fits the budget. `Tiles` explains the three bounds."""
+    best = target_of(device).tiles
+    fastest = best.typical_value / footprint.typical
+    amortised = best.moved_per_shared * footprint.shared / footprint.moved
+    fitting = min(budget // best.share, best.working_set) / footprint.peak
+    return max(int(min(max(fastest, amortised), fitting)), 1)
 
 
 def tiles(count: int, longest: int, equal: bool = False, overlapping: bool = False) -> list[range]:

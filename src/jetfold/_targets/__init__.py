@@ -16,9 +16,15 @@ def target_of(device: torch.device) -> Target:
     if device.type == "cpu":
         return cpu.target()
     if device.type == "cuda":
-        return cuda.target(torch.cuda.get_device_properties(device).total_memory)
+        return cuda.target(device)
     # Of any other device we know only that the CPU's own kernels do not run there. It gets the only
-    # costs that were measured, and no bound on its memory.
-    unknown = cuda.target(capacity=1 << 63)
-    kernels = unknown.kernels._replace(float64=False)
-    return dataclasses.replace(unknown, name=device.type, costs=cpu.COSTS, kernels=kernels)
+    # costs that were measured, and the host's budget.
+    gpu = cuda.target(device)
+    return dataclasses.replace(
+        gpu,
+        name=device.type,
+        costs=cpu.COSTS,
+        kernels=gpu.kernels._replace(float64=False),
+        capacity=lambda: 1 << 63,
+        room=None,
+    )

@@ -1,7 +1,9 @@
 """The CPU. These figures were measured on x86 processors, in float32."""
 
+import functools
+
 from jetfold._config import physical_memory
-from jetfold._targets.target import Cache, Costs, Kernels, Target
+from jetfold._targets.target import Costs, Kernels, Target, Tiles
 
 COSTS = Costs(per_entry=12, per_call=250_000, per_row=24)
 
@@ -21,14 +23,15 @@ def target() -> Target:
             log_sigmoid_buffer=True,
             lstsq_driver="gelsy",
         ),
-        cache=Cache(
+        tiles=Tiles(
             typical_value=3 << 19,  # about a second-level cache
             moved_per_shared=4,
             working_set=56 << 20,  # beyond it, the allocator returns freed memory to the system
-            kept=96 << 20,
+            kept=96 << 20,  # recomputing in the cache is faster than reading more back
+            share=1,
         ),
-        capacity=physical_memory(),
-        largest_budget=1 << 63,
+        capacity=functools.cache(physical_memory),
+        room=None,
         symmetric_terms=96,
         stacked_weight=256 * 256,
     )

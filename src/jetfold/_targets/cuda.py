@@ -4,13 +4,28 @@ The costs assume a large card: 2·10¹³ operations a second in float32, 1.6 TB 
 and 5 µs to launch a kernel. The two thresholds at the end are the CPU's.
 """
 
-from jetfold._targets.target import Costs, Kernels, Target
+import torch
+
+from jetfold._targets.target import Costs, Kernels, Target, Tiles
 
 COSTS = Costs(per_entry=50, per_call=100_000_000, per_row=0)
 
 
-def target(capacity: int) -> Target:
-    """For a card with `capacity` bytes of memory."""
+def _room(device: torch.device) -> int:
+    """Half of the card, halved again until that much is free.
+
+    Code is generated for each budget, so the answer must not follow every allocation.
+    """
+    free, total = torch.cuda.mem_get_info(device)
+    room = total // 2
+    if free < room:  # PyTorch's allocator also holds blocks that no tensor uses
+        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    while room > max(free, 1):
+        room //= 2
+    return room
+
+
+def target(device: torch.device) -> Target:
     return Target(
         name="cuda",
         costs=COSTS,
@@ -25,9 +40,15 @@ def target(capacity: int) -> Target:
             log_sigmoid_buffer=False,
             lstsq_driver="gels",
         ),
-        cache=None,
-        capacity=capacity,
-        largest_budget=capacity // 2,
+        tiles=Tiles(
+            typical_value=32 << 20,  # reading two and writing one takes as long as twelve launches
+            moved_per_shared=4,
+            working_set=2 << 30,
+            kept=2 << 30,
+            share=4,  # a loss has several terms, and each keeps its part while the next one runs
+        ),
+        capacity=lambda: torch.cuda.mem_get_info(device)[1],
+        room=lambda: _room(device),
         symmetric_terms=96,
         stacked_weight=256 * 256,
     )

@@ -2,7 +2,7 @@
 
 import torch
 
-from jetfold._config import config
+from jetfold._config import DEFAULT_BUDGET, config
 from jetfold._graph import Node, Nodes
 from jetfold._targets import target_of
 
@@ -13,11 +13,15 @@ def device_of(nodes: Nodes) -> torch.device:
 
 
 def budget_on(device: torch.device) -> int:
-    return min(config.memory_budget, target_of(device).largest_budget)
+    """The default budget follows the host's memory, so it says nothing about a device's own."""
+    budget, room = config.memory_budget, target_of(device).room
+    if room is None:
+        return budget
+    return room() if budget == DEFAULT_BUDGET else min(budget, room())
 
 
 def refuse_if_too_large(node: Node, size: float) -> None:
-    if size > (1 << 30) and size > (capacity := target_of(node.device).capacity):
+    if size > (1 << 30) and size > (capacity := target_of(node.device).capacity()):
         raise torch.OutOfMemoryError(
             f"a tensor in this transform needs {size / 1e9:,.1f} GB, and the {node.device} has "
             f"{capacity / 1e9:,.1f} GB of memory. Ask for less of it: jetfold.hvp, jvp or vjp give "

@@ -1,5 +1,6 @@
 """The record of what later stages need to know about a device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,18 +18,20 @@ class Costs(NamedTuple):
     """The entries' worth that a row costs, where a broadcast keeps a kernel from running flat."""
 
 
-class Cache(NamedTuple):
-    """What makes a tile fast on a device whose cache outruns its memory. Sizes are in bytes."""
+class Tiles(NamedTuple):
+    """What makes a tile fast on a device. Sizes are in bytes."""
 
     typical_value: int
-    """A tile's typical value stays in the cache up to this size."""
+    """The best size for a tile's typical value: in a CPU's cache, or enough to fill a GPU."""
     moved_per_shared: int
     """Every tile reads the shared weights again, so it should move this many times their bytes,
-    even if its values then leave the cache."""
+    even if its values then grow past that size."""
     working_set: int
     """All of a tile's values together should fit in this much."""
     kept: int
-    """Keeping more than this of a tiled batch for its backward pass is slower than recomputing."""
+    """Beyond this, a batch that can be tiled is computed again for its backward pass."""
+    share: int
+    """A tile, and what a call keeps, each take at most one part in this many of the budget."""
 
 
 class Kernels(NamedTuple):
@@ -61,12 +64,11 @@ class Target:
     name: str
     costs: Costs
     kernels: Kernels
-    cache: Cache | None
-    """`None` if the longest tile that the budget allows is also the fastest."""
-    capacity: int
+    tiles: Tiles
+    capacity: Callable[[], int]
     """The device's memory, in bytes."""
-    largest_budget: int
-    """`config.memory_budget` follows the host's memory, so a device with its own bounds it too."""
+    room: Callable[[], int] | None
+    """The most that a call may take of that at present, or `None` if the memory is the host's."""
     symmetric_terms: int
     """From this many terms in each sum, multiplying one triangle of a symmetric stack saves more
     than it costs to pack and unpack the triangle."""

@@ -1,6 +1,7 @@
 """What PyTorch's own autograd and transforms are doing around a call of ours."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,12 +18,12 @@ with required():
     graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
     _func_is_active: Callable[[], bool] = _C._are_functorch_transforms_active
     _functorch = _C._functorch
+    _stashed, _is_stashed = _C._get_obj_in_tls, _C._is_key_in_tls
     set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
     tangents_are_on: Callable[[], bool] = _C._is_fwd_grad_enabled
     set_tangents: Callable[[bool], contextlib.AbstractContextManager[None]] = (
         torch.autograd.forward_ad._set_fwd_grad_enabled
     )
-    _enter_vmap, _leave_vmap = _C._vmapmode_increment_nesting, _C._vmapmode_decrement_nesting
 
 
 def is_inside_func() -> bool:
@@ -63,6 +64,16 @@ def _outside_innermost_transform() -> Iterator[None]:
         _functorch.push_dynamic_layer_stack(layer)
 
 
+def _legacy_level(tensor: torch.Tensor) -> int:
+    """The innermost level of the `vmap` behind `is_grads_batched` that maps a tensor, or else 0.
+
+    The thread cannot say, since autograd's thread for a device does not inherit the level. Asked to
+    remove a level that the tensor lacks, PyTorch adds an axis of the given length in its place.
+    """
+    levels = range(63, 0, -1) if _functorch.is_legacy_batchedtensor(tensor) else ()
+    return next((k for k in levels if len(torch._remove_batch_dim(tensor, k, 0, 0))), 0)
+
+
 def over_batched_grads(
     backward: Callable[[Any], dict[int, torch.Tensor]], cotangents: Any
 ) -> dict[int, torch.Tensor]:
@@ -70,9 +81,8 @@ def over_batched_grads(
     given = [x for x in cotangents if x is not None]
     outside: Any = contextlib.nullcontext
     if any(map(_functorch.is_legacy_batchedtensor, given)):
-        level, owner = _enter_vmap() - 1, torch
-        _leave_vmap()
-        mapped = _functorch.is_legacy_batchedtensor
+        level, owner = max(map(_legacy_level, given)), torch
+        mapped: Callable[[torch.Tensor], bool] = lambda x: _legacy_level(x) == level
     elif _func_is_active() and any(map(_functorch.is_batchedtensor, given)):
         level, owner = _functorch.current_level(), _functorch
         mapped = lambda x: _functorch.maybe_get_level(x) == level
@@ -83,11 +93,22 @@ def over_batched_grads(
     stacks = {i: owner._remove_batch_dim(cotangents[i], level, 1, 0) for i in places}
     with outside():
         rows = [
-            backward([stacks[i][k] if i in stacks else x for i, x in enumerate(cotangents)])
+            over_batched_grads(
+                backward, [stacks[i][k] if i in stacks else x for i, x in enumerate(cotangents)]
+            )
             for k in range(len(stacks[places[0]]))
         ]
         stacked = {i: torch.stack([row[i] for row in rows]) for i in rows[0]}
     return {i: owner._add_batch_dim(x, 0, level) for i, x in stacked.items()}
+
+
+def callers_context() -> contextvars.Context:
+    """A copy of the context variables, which hold Inductor's settings.
+
+    In autograd's thread for a device they are those of the thread that called `backward`.
+    """
+    stashed = _stashed("context") if _is_stashed("context") else None
+    return contextvars.copy_context() if stashed is None else contextvars.Context.copy(stashed)
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

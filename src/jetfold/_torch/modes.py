@@ -23,7 +23,7 @@ with required():
     _SKIP_FRAMES = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
     Unobserved: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
     subclasses_are_called: Callable[[], bool] = _C._is_torch_function_enabled
-    autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
+    _any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
     no_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
 
 _AUTOGRAD_KEYS = (
@@ -50,6 +50,14 @@ class _State(threading.local):
 
 state = _State()
 """`state.trace` is the trace that this thread is recording, if any."""
+
+
+def _any_autocast_or_apples() -> bool:
+    return _any_autocast() or torch.is_autocast_enabled("mps")
+
+
+autocast_is_on = _any_autocast_or_apples if torch.backends.mps.is_built() else _any_autocast
+"""PyTorch's own answer leaves out Apple's GPU. Every recorded operation asks."""
 
 
 def is_tracing() -> bool:

@@ -40,6 +40,7 @@ with required():
         (torch.Tensor, "_make_subclass"),
         (torch.Tensor, "__new__"),
         (torch.nn.Parameter, "__new__"),
+        (torch.nn.RNNBase, "flatten_parameters"),
     )
     _STATIC = ("_make_subclass", "__new__")
     for _owner, _name in _PLACES:
@@ -90,6 +91,7 @@ class Patches:
     `subclass(tensor, cls)` gives a traced view of another class, and serves every way to make one.
     TorchScript runs unoptimised: its differentiable subgraphs would detach their inputs.
     `reroute(graph)` first replaces its calls of autograd.
+    A recurrent layer does not move its weights into one block for cuDNN, which takes addresses.
     """
 
     transforms: tuple[Callable[..., Any], ...]
@@ -105,6 +107,7 @@ class Patches:
         self._methods: tuple[Callable[..., Any], ...] = (
             *(self._interpret, self._interpret),
             *(self._as_subclass, self._make_subclass, self._new, self._parameter),
+            lambda layer: None,
         )
         self._originals: list[Callable[..., Any]] = []
         self._own: list[object] = []

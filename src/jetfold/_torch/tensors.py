@@ -49,7 +49,9 @@ def restride(wrapper: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, 
     """Change the shape and strides of a wrapper tensor in place."""
     with Suspended(), _NoPython(), _PreserveKeys():
         _include_meta(True)
-        torch.ops.aten.resize_.default(wrapper, [span(shape, strides)])
+        # Unlike the meta kernel of `resize_`, this one grows a storage on any device.
+        set_ = torch.ops.aten.set_.source_Storage_storage_offset
+        set_(wrapper, wrapper.untyped_storage(), 0, [span(shape, strides)], [1])
         torch.ops.aten.as_strided_.default(wrapper, shape, strides, 0)
 
 

@@ -91,7 +91,9 @@ class Session:
         outputs += [ref.value for ref in trace.outside.mutated]
         self.errors = [error for _, error in trace.checks]
         checks = tuple(value for value, _ in trace.checks)
-        self.checked_together = trace.once == "jit" and len(checks) > 1
+        remote = checks and not all(x.is_cpu for x in trace.tensors.values())  # each read waits
+        together = remote or (trace.once == "jit" and len(checks) > 1)
+        self.checked_together = together and trace.once != "make_fx"
         outputs += [trace.record(FAILURES, checks, 0)] if self.checked_together else checks
         live = [x for reference in trace.issued if (x := reference()) is not None]
         live = [x for x in live if not trace.flags[x.ref.value] & trace.closed]

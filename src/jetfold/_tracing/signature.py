@@ -6,6 +6,7 @@ PyTorch's own errors, dtypes, strides and aliasing. Later calls only look it up.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -85,21 +86,39 @@ class Application(NamedTuple):
 
     def probe(self, result_size: int = 0) -> tuple[Any, list[Any]]:
         """PyTorch's result on zeros, and the zeros."""
-        size = result_size + sum(_extent(x) for x in self.operands if isinstance(x, Meta))
-        if self.op.is_view or size > _REAL_PROBE:
+        metas = [x for x in self.operands if isinstance(x, Meta)]
+        size = result_size + sum(map(_extent, metas))
+        # Meta tensors would hide that operands lie on two devices, which a host's scalar may.
+        devices = {x.device for x in metas if x.shape or x.device != p.CPU}
+        if self.op.is_view or (size > _REAL_PROBE and len(devices) <= 1):
             try:
                 return self._probe(meta=True)
             except NotImplementedError:
                 return self._probe(meta=False)
         try:
+            self._rehearse()
             return self._probe(meta=False)
         except Exception as error:
-            if any(word in str(error) for word in ("type", "Type", "not implemented")):
+            if any(word in str(error) for word in ("type", "Type", "not implemented", "device")):
                 raise
             try:  # zeros may be what the kernel objects to
                 return self._probe(meta=True)
             except Exception:
                 raise error from None
+
+    def _rehearse(self) -> None:
+        """Raise if the host's kernel objects to zeros as indices, such as pivots that count from 1.
+
+        A device's kernel would instead write out of bounds, or end the process's use of the device.
+        """
+        metas = [x for x in self.operands if isinstance(x, Meta)]
+        if any(x.device != p.CPU and x.dtype in (torch.int32, torch.int64) for x in metas):
+            on_host = [
+                _zeros(intern(x.shape, x.strides, x.dtype, p.CPU), False) if x in metas else x
+                for x in self.operands
+            ]
+            with contextlib.suppress(NotImplementedError):  # only the device has this kernel
+                self.run(on_host)
 
     def _probe(self, meta: bool) -> tuple[Any, list[Any]]:
         operands = [_zeros(x, meta) if isinstance(x, Meta) else x for x in self.operands]
@@ -107,6 +126,14 @@ class Application(NamedTuple):
             a.name == "device" for a in _torch.schema(self.op).arguments if a.kwarg_only
         )
         return self.run(operands, **({"device": "meta"} if meta and takes_device else {})), operands
+
+
+def with_index(device: torch.device) -> torch.device:
+    """Without an index, "cuda" is whichever device is current, and that may change."""
+    if device.index is not None or device.type in ("cpu", "meta"):
+        return device
+    with _torch.Suspended():
+        return torch.empty(0, device=device).device
 
 
 def application_of(
@@ -123,7 +150,7 @@ def application_of(
         elif position in numbers and type(arg) in NUMBERS and arg == arg != 0:
             operands.append(arg)
         else:
-            return arg
+            return with_index(arg) if isinstance(arg, torch.device) else arg
         return Slot(len(operands) - 1)
 
     positional = tuple(template(arg, position) for position, arg in enumerate(args))

@@ -147,11 +147,12 @@ class _Failures(Step):
     """For each of some conditions, whether an entry is false. Python reads them all at once."""
 
     def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
-        passed = p.zeros(Type((), torch.bool, p.CPU))
+        devices = [x.device for x in operands if x.device.type not in ("cpu", "meta")]
+        passed = p.zeros(Type((), torch.bool, (*devices, p.CPU)[0]))
         failed = [
             passed if x.device.type == "meta" else p.like(p.sum_(~x), passed) for x in operands
         ]
-        return [p.stack(failed)]
+        return [p.convert(p.stack(failed), torch.bool, p.CPU)]
 
 
 FAILURES = _Failures()

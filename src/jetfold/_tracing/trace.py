@@ -18,7 +18,7 @@ from jetfold._tracing.intercept.fallback import announce, fallback
 from jetfold._tracing.placeholder import Placeholder, escaped, placeholder, stand_in
 from jetfold._tracing.random.chunked_rng import ChunkedDraws
 from jetfold._tracing.replayable import Replayable
-from jetfold._tracing.signature import Signature, application_of, lowered
+from jetfold._tracing.signature import Signature, application_of, lowered, with_index
 from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.tape import AUTOGRAD, EXTERNAL, NUMBERS, Entry, Input, Job, Meta, Step
 from jetfold._tracing.values import Values
@@ -288,6 +288,8 @@ class Trace:
             return ref.meta
         if isinstance(arg, list | tuple):
             return tuple([x if type(x) is int else self._encode(x, operands) for x in arg])
+        if isinstance(arg, torch.device):
+            return with_index(arg)
         return (type(arg), repr(arg) if isinstance(arg, float | complex) else arg)
 
     def _learn(

@@ -21,8 +21,9 @@ from jetfold._backends.inductor.cpu.tanh import tanh
 from jetfold._backends.inductor.private import Function
 from jetfold._backends.python import Code
 from jetfold._errors import user_line
-from jetfold._graph import LEAF, Graph, Nodes, ancestors
+from jetfold._graph import LEAF, Graph, Node, Nodes, ancestors, leaf, substitute
 from jetfold._kernels import onednn
+from jetfold._primitives import CONVERT, CPU
 from jetfold._rewrites.stacking import stack_products
 from jetfold._schedule import layout, order
 from jetfold._targets.cost import node_cost
@@ -104,6 +105,19 @@ def _note_uncompiled(line: str, reason: str) -> None:
     _notices.log(level, "jetfold.jit runs a program at %s uncompiled, because %s.", line, reason)
 
 
+def _sent_scalars(graph: Graph) -> list[Node]:
+    """The numbers that the host works out and sends to a device, such as a changing weight.
+
+    Inductor would copy each, which waits for the device. Uncompiled code need not.
+    """
+    return [
+        x
+        for x in ancestors(graph.outputs)
+        if x.op is CONVERT and x.device != CPU == x.args[0].device
+        if all(y.device == CPU and not y.shape for y in ancestors(x.args))
+    ]
+
+
 def compile_with_inductor(
     graph: Graph,
     examples: Sequence[Tensor],
@@ -118,6 +132,12 @@ def compile_with_inductor(
             _warn_once("compiler", "found no working C++ compiler")
         _note_uncompiled(user_line(), reason)
         return None
+    if scalars := _sent_scalars(graph):
+        send = Code(Graph(graph.inputs, scalars), [None] * len(graph.inputs), unit).function
+        sent = {x: leaf(x.type) for x in scalars}
+        rest = Graph([*graph.inputs, *sent.values()], substitute(graph.outputs, sent))
+        inner = compile_with_inductor(rest, [*examples, *send(n, *examples)], unit, n, owned, tile)
+        return inner and (lambda *args: inner(*args, *send(n, *args)))
     read = set(ancestors(graph.outputs))
     used = [i for i, node in enumerate(graph.inputs) if node in read]
     strides = [layout.packed(tuple(examples[i].shape), examples[i].stride()) for i in used]
@@ -139,7 +159,8 @@ def compile_with_inductor(
 
     form = _Form(strides, n, torch.get_num_threads(), (unit, owned, tile))
     try:
-        return _Compiled(_load_or_build(graph, form, tile, build), arranged, owned)
+        function = _torch.callers_context().run(_load_or_build, graph, form, tile, build)
+        return _Compiled(function, arranged, owned)
     except Exception as error:
         message = next(iter(str(error).strip().splitlines()), type(error).__name__)
         _failures[fingerprint.of_graph(graph)] = message

@@ -223,7 +223,7 @@ def _working_in(folder: Path) -> Iterator[None]:
 def meanwhile(task: Callable[[], object]) -> Iterator[None]:
     """Start early on something that is needed later, and whose failure is reported then."""
     with concurrent.futures.thread.ThreadPoolExecutor(1) as pool:
-        pool.submit(task)
+        pool.submit(_torch.callers_context().run, task)
         yield
 
 

@@ -8,7 +8,9 @@ A pattern is given by its index tensors and the shape of its matrices:
 where d counts the axes of (*batch, m, n). The kernels see a batch as one block-diagonal matrix.
 """
 
+import contextlib
 import threading
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -16,6 +18,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+
+from jetfold import _torch
 
 Indices = tuple[Tensor, ...]
 Shape = tuple[int, ...]
@@ -63,14 +67,13 @@ class Pattern:
         self.height, self.width = blocks * shape[-2], blocks * shape[-1]
 
     def matches(self, indices: Indices, shape: Shape) -> bool:
-        return (
-            shape == self.shape
-            and len(indices) == len(self.indices)
-            and all(
-                ours.dtype == theirs.dtype and torch.equal(ours, theirs)
-                for ours, theirs in zip(self.indices, indices, strict=True)
-            )
-        )
+        forms = [[(x.dtype, x.shape) for x in side] for side in (self.indices, indices)]
+        if shape != self.shape or forms[0] != forms[1]:
+            return False
+        if indices[0].is_cpu:
+            return all(map(torch.equal, self.indices, indices))
+        differences = [a.ne(b).any() for a, b in zip(self.indices, indices, strict=True)]
+        return not torch.stack(differences).any()  # reading each would wait for the device again
 
     def coordinates(self) -> tuple[Tensor, ...]:
         """Each entry's position along every axis, as flat int64 vectors."""
@@ -195,6 +198,28 @@ _cache: WeakKeyDictionary[torch.UntypedStorage, dict[object, Pattern]] = WeakKey
 _lock = threading.Lock()
 
 
+class _Run(threading.local):
+    inputs: frozenset[int] = frozenset()
+    """The storages that the running program only reads."""
+    compared: dict[object, Pattern]
+
+
+_run = _Run()
+
+
+@contextlib.contextmanager
+def unchanging(tensors: Sequence[Tensor | None]) -> Iterator[None]:
+    """Meanwhile nothing writes to these tensors, so indices among them are compared only once."""
+    outer = vars(_run).copy()
+    _run.inputs = frozenset(_torch.storage_id(x) for x in tensors if x is not None)
+    _run.compared = {}
+    try:
+        yield
+    finally:
+        vars(_run).clear()
+        vars(_run).update(outer)
+
+
 def pattern_of(indices: Indices, shape: Shape) -> Pattern:
     """The checked pattern of these indices.
 
@@ -202,6 +227,15 @@ def pattern_of(indices: Indices, shape: Shape) -> Pattern:
     which a sparse tensor was built, or through NumPy.
     """
     shape = tuple(shape)
+    if not _run.inputs or not _run.inputs.issuperset(map(_torch.storage_id, indices)):
+        return _compared(indices, shape)
+    key = shape, *((x.data_ptr(), x.shape, x.stride(), x.dtype) for x in indices)
+    if key not in _run.compared:
+        _run.compared[key] = _compared(indices, shape)
+    return _run.compared[key]
+
+
+def _compared(indices: Indices, shape: Shape) -> Pattern:
     with _lock:
         pattern = _cache.get(indices[-1].untyped_storage(), {}).get(_key(indices, shape))
     if pattern is None or not pattern.matches(indices, shape):

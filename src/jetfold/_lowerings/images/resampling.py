@@ -16,6 +16,7 @@ from jetfold._lowerings.images.channels import (
     channels_last,
     image_labels,
 )
+from jetfold._lowerings.promotion import doubled
 from jetfold._lowerings.registry import aten, lowering
 
 
@@ -124,8 +125,9 @@ def _interpolation(name: str) -> None:
             return channels_first(p.take(flat, index, 1))
         same_size = any(old == new and scale not in (None, 1) for old, new, scale in axes)
         if ("aa" in name and (same_size or space[-1] == 1)) or ("cubic" in name and same_size):
+            device = doubled(x).device
             rows, columns = (
-                p.like(WEIGHTS(name=name, axis=axis, corners=options[0], device=x.device), x)
+                p.like(WEIGHTS(name=name, axis=axis, corners=options[0], device=device), x)
                 for axis in axes
             )
             return p.matmul(p.matmul(rows, x), p.swap(columns))

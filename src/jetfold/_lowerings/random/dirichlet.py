@@ -4,7 +4,6 @@ Each entry of a Dirichlet draw is a beta variable. It moves so as to keep its qu
 other entries make room for it in proportion.
 """
 
-import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
@@ -12,6 +11,7 @@ from jetfold import _torch
 from jetfold._autodiff.fused import fused
 from jetfold._graph import Node, Primitive, Tangents, axis_rules
 from jetfold._lowerings.pointwise.special import DIGAMMA, LOGIT, LOGSIGMOID
+from jetfold._lowerings.promotion import doubled
 from jetfold._lowerings.random.gamma import half_line
 from jetfold._lowerings.registry import Computed, aten, emit, lowering, replacement
 
@@ -22,7 +22,7 @@ def beta_slope(sample: Node, concentration: Node, total: Node) -> Node:
     The log density of u = logit x is ℓ(u) = α log σ(u) + β log σ(-u), which is concave. So
     du/dα = ∫ ∂ℓ/∂α exp(ℓ(v) - ℓ(u)) dv, from u to the end towards which the density falls.
     """
-    x, a, n = (p.unsqueeze(p.convert(v, torch.float64), -1) for v in (sample, concentration, total))
+    x, a, n = (p.unsqueeze(doubled(v), -1) for v in (sample, concentration, total))
     rise = a - n * x
     width = p.DETACH(1 / (p.ABS(rise) + p.SQRT(n * x * (1 - x))))
     width = p.where(rise > 0, -width, width)

@@ -14,8 +14,8 @@ from jetfold._targets import target_of
 def _reorders(x: Tensor, rate: float, train: bool) -> bool:
     """Whether `torch.func` lays out the mask otherwise than PyTorch's definition does.
 
-    Under its transforms the mask is contiguous, and elsewhere it follows the strides of `x`. The
-    fused kernel of a GPU is used alike by both.
+    Under its transforms the mask is contiguous, and elsewhere it follows the strides of `x`. On a
+    GPU both reach `native_dropout` instead.
     """
     draws = train and 0 < rate < 1 and bool(_torch.state.trace.levels)
     return draws and not target_of(x.device).kernels.fused_dropout and not x.is_contiguous()
@@ -30,9 +30,14 @@ def _dropout(x: Tensor, rate: float, train: bool) -> Computed:
 
 @decomposition(aten.native_dropout)
 def _native_dropout(x: Tensor, rate: float, train: bool | None) -> Computed:
-    if train is not False:
+    """For a mask that all samples share, `torch.func` passes over a GPU's fused kernel."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    shared = any(level.randomness == "same" for level in _torch.state.trace.maps)
+    if not (shared and target_of(x.device).kernels.fused_dropout):
         return NotImplemented
-    return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    mask = x.new_empty(x.shape).bernoulli_(1 - rate)
+    return x * mask * (1 / (1 - rate) if rate < 1 else 0), mask.bool()
 
 
 def dealt(stream: Node, x: Node) -> Node:

@@ -9,6 +9,7 @@ from jetfold._autodiff.fused import fused
 from jetfold._graph import Node, Primitive, axis_rules
 from jetfold._lowerings.pointwise.arithmetic import binary
 from jetfold._lowerings.pointwise.special import DIGAMMA, EXPM1, LGAMMA, XLOGY
+from jetfold._lowerings.promotion import doubled
 from jetfold._lowerings.reductions.extrema import clamp
 from jetfold._lowerings.registry import aten, lowering
 
@@ -34,7 +35,7 @@ def quantile_slope(concentration: Node, sample: Node) -> Node:
     the integrand decays, and s is scaled by the width of that decay. A small α has a long tail, so
     the rule is applied at α + 1, and g(α) = x (g(α + 1) - log x + ψ(α + 1)) / α. All in float64.
     """
-    a, x = (p.unsqueeze(p.convert(v, torch.float64), -1) for v in (concentration, sample))
+    a, x = (p.unsqueeze(doubled(v), -1) for v in (concentration, sample))
     raised = a + 1
     score = p.LOG(x) - DIGAMMA(raised)
     width = p.DETACH(1 / (p.ABS(raised - x) + p.SQRT(x)))

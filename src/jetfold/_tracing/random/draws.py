@@ -190,14 +190,20 @@ def _seeded(trace: Trace, application: Application, tensors: Any, levels: Sequen
     """Without values to draw from, draw a seed, and let the program draw the rest from it."""
     sizes = tuple(level.size for level in levels)
     generator = application.kwargs.get("generator")
-    seed = _drawn(trace, lambda: torch.randint(1 << 62, sizes, generator=generator), levels)
+    if isinstance(application.args[-1], torch.Generator):  # some schemas take it by position
+        generator, application = (
+            application.args[-1],
+            application._replace(args=application.args[:-1]),
+        )
+    device = application.device
+    sampler = lambda: torch.randint(1 << 62, sizes, generator=generator, device=device)
+    seed = _drawn(trace, sampler, levels)
     recipe = (application.op, application.args, tuple(application.kwargs.items()))
     with _torch.Suspended():
         operands = [
             torch.ones(x.shape, dtype=x.dtype, device=x.device) for x in application.operands
         ]
-        with torch.random.fork_rng():
-            result = metas_of(application.run(operands, generator=None), application.device)
+        result = metas_of(application.run(operands, generator=torch.Generator(device)), device)
     return trace.apply(
         _seeded_draw, (seed, *tensors), {"recipe": _Recipe(recipe), "type": _Recipe(result.type)}
     )
