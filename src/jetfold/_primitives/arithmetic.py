@@ -116,7 +116,7 @@ ABS = smooth("abs", torch.abs, lambda x, y: SIGN(x), kinked=True, singular=False
 """Of real numbers only."""
 
 
-def predicate(name: str, kernel: Callable[..., Any], **flags: Any) -> Primitive:
+def predicate(name: str, kernel: Callable[..., torch.Tensor], **flags: Any) -> Primitive:
     """An elementwise primitive with a boolean result."""
     return pointwise(name, kernel, dtype=lambda *_, **__: torch.bool, **flags)
 
@@ -150,7 +150,7 @@ WHERE.jvp = lambda node, t: where(
 )
 
 
-def _gate_kernel(t: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None) -> Any:
+def _gate_kernel(t: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None) -> object:
     if out is None:
         return aten.threshold_backward.default(t, x, 0)
     return aten.threshold_backward.grad_input(t, x, 0, grad_input=out)

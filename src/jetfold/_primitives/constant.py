@@ -1,7 +1,7 @@
 """Constants, which keep their structure until code is generated."""
 
 import math
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
@@ -10,7 +10,9 @@ from jetfold._graph import Node, Number, Primitive, Size, Type
 CPU = torch.device("cpu")
 
 
-def _scalar_kernel(value: Number, sign: float, dtype: torch.dtype, device: torch.device) -> Any:
+def _scalar_kernel(
+    value: Number, sign: float, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
     if dtype.is_floating_point and abs(value) > torch.finfo(dtype).max:
         value = math.inf * sign  # `full` refuses what arithmetic would round to infinity
     return torch.full((), value, dtype=dtype, device=device)
@@ -66,6 +68,6 @@ def iota(size: int, device: torch.device) -> Node:
     return IOTA(size=size, device=device)
 
 
-def table(values: Any, dtype: torch.dtype, device: torch.device) -> Node:
+def table(values: Iterable[Number], dtype: torch.dtype, device: torch.device) -> Node:
     """A constant vector."""
     return TABLE(values=tuple(values), dtype=dtype, device=device)

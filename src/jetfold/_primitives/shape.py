@@ -5,7 +5,6 @@ Sum lives here because it is the transpose of broadcast.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 
@@ -25,7 +24,7 @@ from jetfold._graph import (
 )
 from jetfold._primitives.constant import SCALAR, scalar
 
-BatchRule = Callable[[Node, Nodes, Sequence[bool], int], Any]
+BatchRule = Callable[[Node, Nodes, Sequence[bool], int], Node]
 
 
 def without_unit_axes(shape: Shape) -> Shape:

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Literal
 
 import torch
 
@@ -11,6 +12,7 @@ from jetfold._graph import (
     Node,
     Nodes,
     Primitive,
+    Type,
     ancestors,
     axis_rules,
     graph_pass,
@@ -25,8 +27,8 @@ _LONG, _THIN = 64, 16
 """A fused loop beats `bmm` if one side is this long, and the others' product this small."""
 
 
-def _made(name: str, kernel: Any) -> Primitive:
-    def infer(*args: Node, **_: Any) -> Any:
+def _made(name: str, kernel: Callable[..., torch.Tensor]) -> Primitive:
+    def infer(*args: Node, **_: object) -> Type:
         return args[0].type.with_shape(p.broadcast_shapes(*(arg.shape for arg in args)))
 
     return Primitive(name, infer, kernel, elementwise=True, axes=axis_rules.broadcasting)

@@ -7,7 +7,8 @@ product of a vector reads that same stack, since any other would have to copy it
 
 import math
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 from jetfold import _primitives as p
 from jetfold._graph import (
@@ -71,7 +72,7 @@ def _pass(products: list[Node]) -> _Group:
 
 
 def _passes(depth: dict[Node, tuple[int, int]]) -> list[_Group]:
-    groups: dict[Any, list[Node]] = {}
+    groups: dict[Hashable, list[Node]] = {}
     for node, level in depth.items():
         if node.op is p.CONTRACT and _meets_weight(node):
             # Products of equal depth cannot depend on each other.
@@ -124,7 +125,7 @@ def _lanes(x: Node) -> int:
     return math.prod(x.shape[1:-1])
 
 
-def _stack(vectors: Nodes, done: dict[Node, Any]) -> Node:
+def _stack(vectors: Nodes, done: dict[Node, Node]) -> Node:
     pieces = [p.reshape(x, (x.shape[0], _lanes(x), x.shape[-1])) for x in carry_over(vectors, done)]
     return p.concat(pieces, 1)
 
@@ -134,7 +135,7 @@ def stack_products(outputs: Nodes) -> list[Node]:
     groups = _groups(outputs)
     # A gradient pairs the lanes of two stacks, so it sets the order in both.
     place = {x: i for g in groups if g.total is not None for s in g.stacks for i, x in enumerate(s)}
-    done: dict[Node, Any] = {}
+    done: dict[Node, Node] = {}
     for products, stacks, total in groups:
         if total is not None:
             left, right = (_stack(vectors, done) for vectors in stacks)
