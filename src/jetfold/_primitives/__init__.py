@@ -6,6 +6,7 @@ Primitives that belong to one family of operations stand beside its lowerings, i
 from jetfold._primitives.arithmetic import *  # noqa: F403
 from jetfold._primitives.constant import *  # noqa: F403
 from jetfold._primitives.contraction import *  # noqa: F403
+from jetfold._primitives.einsum import *  # noqa: F403
 from jetfold._primitives.elementwise import *  # noqa: F403
 from jetfold._primitives.indexing import *  # noqa: F403
 from jetfold._primitives.markers import *  # noqa: F403

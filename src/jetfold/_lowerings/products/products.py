@@ -70,24 +70,9 @@ def _distinct(x: Node, labels: list[Hashable]) -> Term:
     return x, labels
 
 
-def einsum(terms: list[Term], out: list[Hashable]) -> Node:
-    """Contract pairs greedily, the one with the smallest result first."""
-    if len(terms) == 1:
-        terms = [*terms, (p.like(1, terms[0][0]), [])]
-    while len(terms) > 2:
-        candidates = []
-        for j in range(len(terms)):
-            for i in range(j):
-                rest = terms[:i] + terms[i + 1 : j] + terms[j + 1 :]
-                needed = {*out, *(label for _, labels in rest for label in labels)}
-                kept = [v for v in dict.fromkeys(terms[i][1] + terms[j][1]) if v in needed]
-                candidates.append([(p.contract(*terms[i], *terms[j], kept), kept), *rest])
-        terms = min(candidates, key=lambda candidate: candidate[0][0].size)
-    return p.contract(*terms[0], *terms[1], out)
-
-
 @lowering(aten.einsum)
 def _einsum(equation: str, operands: tuple[Node, ...], *, path: Shape | None) -> Node:
+    """`path` is only a hint of an order, and one for a single sample."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     terms = [
         _distinct(x, _labels(subscripts, x.ndim))
@@ -97,7 +82,7 @@ def _einsum(equation: str, operands: tuple[Node, ...], *, path: Shape | None) ->
         letters = string.ascii_uppercase + string.ascii_lowercase
         output = "..." + "".join(letter for letter in letters if inputs.count(letter) == 1)
     hidden = len({label for _, labels in terms for label in labels if isinstance(label, int)})
-    return einsum(terms, _labels(output, len(output.replace("...", "")) + hidden))
+    return p.einsum(terms, _labels(output, len(output.replace("...", "")) + hidden))
 
 
 @lowering(aten.tensordot)
@@ -112,5 +97,5 @@ def _tensordot(a: Node, b: Node, axes_a: Shape, axes_b: Shape) -> Node:
 def _bilinear(a: Node, b: Node, weight: Node, bias: Node | None) -> Node:
     batch = range(a.ndim - 1)
     terms: list[Term] = [(a, [*batch, "i"]), (weight, [*"oij"]), (b, [*batch, "j"])]
-    product = einsum(terms, [*batch, "o"])
+    product = p.einsum(terms, [*batch, "o"])
     return product if bias is None else product + bias
