@@ -14,7 +14,7 @@ import torch
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SHORT_RUNS = {
     "burgers": ["--points=64", "--adam-steps=3", "--steps=5"],
-    "kovasznay": ["--points=64", "--steps=8"],
+    "kovasznay": ["--points=32", "--steps=3"],
     "helium": ["--walkers=64", "--steps=4", "--measurements=2"],
 }
 
@@ -96,7 +96,19 @@ def test_kovasznay_trains_on_two_ranks_as_on_one(run, tmp_path):
     assert process.returncode == 0, process.stderr
     assert "ranks: 2" in process.stdout
     assert plot.exists()
-    assert result(process.stdout) == pytest.approx(run("kovasznay"), rel=1e-3)
+    assert result(process.stdout) == pytest.approx(run("kovasznay", "--method=bfgs"), rel=1e-3)
+
+
+def test_kovasznay_trains_by_bfgs_as_torch_func_does(run):
+    ours, theirs = (
+        run("kovasznay", "--method=bfgs", f"--impl={x}") for x in ("jetfold", "torch.func")
+    )
+    assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+def test_gauss_newton_solves_kovasznay_flow_in_a_few_steps(run):
+    u, v = run("kovasznay", "--points=256", "--steps=25")
+    assert u < 1e-4 and v < 1e-3
 
 
 def test_cole_hopf_solves_burgers_equation():
