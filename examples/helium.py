@@ -97,6 +97,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--impl", choices=["jetfold", "torch.func"], default="jetfold")
     parser.add_argument("--jit", action="store_true", help="compile the energy with jetfold.jit")
+    parser.add_argument("--device", type=torch.device, default="cpu", help="such as cuda")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", default="helium.png", help="where to save the plot")
     parser.add_argument("--walkers", type=int, default=1024)
@@ -113,7 +114,7 @@ def main():
     func = importlib.import_module(args.impl)
     torch.manual_seed(args.seed)
     start = time.perf_counter()
-    log_psi = LogWavefunction()
+    log_psi = LogWavefunction().to(args.device)
     energies_at = partial(local_energies, func, log_psi)
     if args.jit:
         energies_at = func.jit(energies_at)
@@ -123,7 +124,7 @@ def main():
         with torch.no_grad():
             return walkers, energies_at(walkers)
 
-    walkers = metropolis(log_psi, 0.5 * torch.randn(args.walkers, 6), moves=200)
+    walkers = metropolis(log_psi, 0.5 * torch.randn(args.walkers, 6).to(args.device), moves=200)
     adam = torch.optim.Adam(log_psi.parameters(), lr=1e-2)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, args.steps)
     history = []
@@ -141,7 +142,7 @@ def main():
     # One walker's samples are correlated, but with the weights fixed the walkers are independent.
     # So the error bar comes from the spread of the walkers' own means.
     walkers = metropolis(log_psi, walkers, moves=200)
-    means = torch.zeros(args.walkers)
+    means = walkers.new_zeros(args.walkers)
     for _ in range(args.measurements):
         walkers, energies = sample(walkers)
         means += energies / args.measurements

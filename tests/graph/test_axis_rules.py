@@ -19,6 +19,8 @@ KEEP_NO_AXIS = {
     *("opaque", "custom", "seeded_draw", "refused"),
     # The statistics of a batch have fewer axes than its result.
     *("batch_norm", "batch_norm_backward"),
+    # They run only outside `vmap`.
+    *("recurrent_layer", "recurrent_layer_backward"),
     # They stand for a transform, a loop or a kernel, and not for a function of their arguments.
     *("part", "element", "mapped", "push", "pull", "jacobian", "hessian", "loop", "affine"),
 }
@@ -87,10 +89,19 @@ def check_zeros(node, pairs, result_axis, whole):
                 assert_close(rest(new), rest(old), equal_nan=True)
 
 
+def samples_of(name):
+    """A GPU's attention takes the CPU's samples, less the results that its backward pass keeps."""
+    own = name.removeprefix("chosen_")
+    if own == name:
+        return sampled().get(name, ())
+    given = lambda xs: [xs[0], *xs[3:]] if own.endswith("backward") else xs
+    return [(PRIMITIVES[name](*given(x.args), **x.params), given(ts)) for x, ts in sampled()[own]]
+
+
 @pytest.mark.parametrize("name", sorted(PRIMITIVES))
 def test_the_rule_is_true(name):
     assert PRIMITIVES[name].axes is not axis_rules.mixing, "it needs an axis rule"
-    checked = sum(check(node, tensors) for node, tensors in sampled().get(name, ()))
+    checked = sum(check(node, tensors) for node, tensors in samples_of(name))
     assert checked, "it needs a sample in which it keeps an axis"
 
 

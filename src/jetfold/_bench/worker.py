@@ -77,6 +77,9 @@ class Session:
         return seconds
 
     def sample(self) -> float:
+        if self.settings.device != "cpu":  # the allocator's cache was emptied after the last turn
+            self.call()
+            synchronize(self.settings.device)
         calls, seconds = 0, 0.0
         start = time.perf_counter()
         while seconds < SHORTEST_SAMPLE:
@@ -142,4 +145,6 @@ def serve(pipe: Connection, job: Job) -> None:
             except Exception as error:
                 pipe.send((_status_of(error), describe(error)))
                 return
+            if job.settings.device != "cpu":  # the other back ends' workers share the card
+                torch.cuda.empty_cache()
             pipe.send((OK, answer))

@@ -24,7 +24,7 @@ def target_of(device: torch.device) -> Target:
         gpu,
         name=device.type,
         costs=cpu.COSTS,
-        kernels=gpu.kernels._replace(float64=False),
+        kernels=gpu.kernels._replace(float64=False, chosen_attention=(), fused_recurrent=False),
         capacity=lambda: 1 << 63,
         room=None,
     )

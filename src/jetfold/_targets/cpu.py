@@ -13,7 +13,9 @@ def target() -> Target:
         name="cpu",
         costs=COSTS,
         kernels=Kernels(
-            fused_attention=True,
+            flash_attention=True,
+            chosen_attention=(),
+            fused_recurrent=False,
             patch_taps=64,  # forming the patches may take one copy for each tap
             heavy_weight=1 << 17,
             grouped_channels_last=True,

@@ -30,7 +30,9 @@ def target(device: torch.device) -> Target:
         name="cuda",
         costs=COSTS,
         kernels=Kernels(
-            fused_attention=False,
+            flash_attention=False,
+            chosen_attention=(torch.float32, torch.float16, torch.bfloat16),
+            fused_recurrent=torch.backends.cudnn.is_available(),
             patch_taps=0,  # cuDNN chooses its own algorithm
             heavy_weight=1 << 63,
             grouped_channels_last=False,

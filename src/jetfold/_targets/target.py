@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from jetfold._graph import LEAF, Node, typical
 
 
@@ -37,8 +39,12 @@ class Tiles(NamedTuple):
 class Kernels(NamedTuple):
     """Which of two equal ways to compute an operation suits the device."""
 
-    fused_attention: bool
+    flash_attention: bool
     """Attention runs on PyTorch's flash kernel for the CPU, and does not form all of its scores."""
+    chosen_attention: tuple[torch.dtype, ...]
+    """The dtypes in which it runs instead on a fused kernel that PyTorch chooses."""
+    fused_recurrent: bool
+    """A recurrent layer's value and first derivative run on PyTorch's kernel, and not unrolled."""
     patch_taps: int
     """A convolution with at most this many taps may run as a matrix product of its patches."""
     heavy_weight: int

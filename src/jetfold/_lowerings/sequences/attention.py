@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._autodiff.batching import vmapped
 from jetfold._autodiff.fused import fused, vjp_of
 from jetfold._graph import Fates, Node, Nodes, Primitive, Results, Tangents, Type, axis_rules
+from jetfold._kernels.pullbacks import by_autograd
 from jetfold._lowerings.images.channels import batch_images
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.softmax import logsumexp, safe_softmax, softmax
@@ -108,10 +110,9 @@ def _pullback(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tange
     if cotangents[0] is None:
         return [None] * len(wanted)
     if not any(wanted[3:]):
-        return [
-            *FLASH_BACKWARD(cotangents[0], *node.unpack(), *node.args, **node.params).unpack(),
-            None,
-        ]
+        kept = node.unpack() if node.op is FLASH else ()
+        backward = FLASH_BACKWARD if node.op is FLASH else CHOSEN_BACKWARD
+        return [*backward(cotangents[0], *kept, *node.args, **node.params).unpack(), None]
     function = functools.partial(_attention, **node.params)
     results = iter(vjp_of(function, node.args, cotangents[:1], wanted))
     return [next(results) if want else None for want in wanted]
@@ -141,6 +142,35 @@ FLASH_BACKWARD = _flash(
     _backward_definition,
     3,
     infer=lambda *args, **_: [x.type for x in args[3:6]],
+    axes=axis_rules.first(2),
+)
+
+
+def _chosen_kernel(*args: Tensor, causal: bool, scale: float) -> Tensor:
+    query, key, value = _dense_rows(*args[:3])
+    mask = (*args, None)[3]
+    return F.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, scale=scale)
+
+
+CHOSEN = _flash(
+    "chosen_attention",
+    lambda *args, **params: [_chosen_kernel(*args, **params)],
+    lambda *args, **params: [_attention(*args, **params)],
+    0,
+    infer=lambda query, *_, **__: [query.type],
+    pullback=_pullback,
+    axes=_flash_axes,
+)
+"""Attention on whichever kernel PyTorch chooses. Its one part is the first of `FLASH`."""
+
+CHOSEN_BACKWARD = _flash(
+    "chosen_attention_backward",
+    lambda ct, *args, **params: by_autograd(
+        functools.partial(_chosen_kernel, **params), args, [ct], 3
+    ),
+    lambda ct, *args, **params: _backward_definition(ct, ct, ct, *args, **params),
+    1,
+    infer=lambda *args, **_: [x.type for x in args[1:4]],
     axes=axis_rules.first(2),
 )
 
@@ -177,8 +207,9 @@ def _scaled_dot_product_attention(
     enable_gqa: bool,
 ) -> Node:
     key, value, masks, scale = _operands(query, key, value, mask, scale, enable_gqa)
+    kernels = target_of(query.device).kernels
     fits = (
-        target_of(query.device).kernels.fused_attention
+        (kernels.flash_attention or query.dtype in kernels.chosen_attention)
         and query.ndim == 4
         and key.shape == value.shape == p.resized(query.shape, 2, key.shape[-2])
         and 0 not in query.shape + key.shape
@@ -189,7 +220,8 @@ def _scaled_dot_product_attention(
         return _attention(query, key, value, *masks, causal=causal, scale=scale)
     masks = [p.align(x, 4) for x in masks]
     masks = [p.broadcast(x, (*x.shape[:2], query.shape[2], key.shape[2])) for x in masks]
-    return FLASH(query, key, value, *masks, causal=causal, scale=scale)[0]
+    op = FLASH if kernels.flash_attention else CHOSEN
+    return op(query, key, value, *masks, causal=causal, scale=scale)[0]
 
 
 def _weights_and_values(

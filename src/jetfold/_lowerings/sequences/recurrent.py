@@ -1,10 +1,13 @@
 """RNN, GRU and LSTM layers, on padded or packed sequences, and their cells.
 
 A layer is unrolled into core primitives. Its input meets the weights in one product for all steps,
-and reverse mode gathers the steps' contributions to the recurrent weights into another.
+and reverse mode gathers the steps' contributions to the recurrent weights into another. Where
+the device has a kernel for a whole layer, a first derivative takes that instead.
 """
 
+import functools
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +16,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Shape
+from jetfold import _torch
+from jetfold._autodiff.fused import fused, vjp_of
+from jetfold._graph import Node, Nodes, Shape, Tangents, Type
+from jetfold._kernels.pullbacks import by_autograd
 from jetfold._lowerings.pointwise.activations import RELU, SIGMOID, TANH
 from jetfold._lowerings.products.products import linear
 from jetfold._lowerings.registry import Computed, aten, decomposition, emit
 from jetfold._lowerings.sequences.packing import integers
+from jetfold._targets import target_of
 
 Cell = Callable[..., list[Node]]
 """`(from_input, from_state, *state)` gives the next state, from two linear layers' results."""
@@ -120,6 +127,101 @@ def _layer(
     return [output, *(p.stack(parts) for parts in zip(*states, strict=True))]
 
 
+_CELLS: dict[str, Cell] = {
+    "rnn_tanh": _tanh_cell,
+    "rnn_relu": _relu_cell,
+    "gru": _gru_cell,
+    "lstm": _lstm_cell,
+}
+
+
+def _states(name: str) -> int:
+    return 2 if name == "lstm" else 1
+
+
+def _whole_definition(x: Node, *rest: Node, name: str) -> list[Node]:
+    start, weights = rest[: _states(name)], rest[_states(name) :]
+    sizes, rows = (x.shape[1],) * x.shape[0], tuple(range(start[0].shape[0]))
+    return _layer(_CELLS[name], x, sizes, start, weights, rows, None)
+
+
+def _whole_type(x: Node, *rest: Node, name: str) -> list[Type]:
+    directions, _, width = rest[0].shape
+    output = x.type.with_shape((*x.shape[:2], directions * width))
+    return [output, *(state.type for state in rest[: _states(name)])]
+
+
+def _whole_kernel(x: Tensor, *rest: Tensor, name: str) -> Sequence[Tensor]:
+    start, weights = [state.contiguous() for state in rest[: _states(name)]], rest[_states(name) :]
+    directions, state = len(start[0]), start if name == "lstm" else start[0]
+    biased, saving = len(weights) >= 4 * directions, torch.is_grad_enabled() and x.requires_grad
+    with warnings.catch_warnings():  # cuDNN copies the weights into one block, and says so
+        warnings.filterwarnings("ignore", "RNN module weights are not part")
+        layer = getattr(torch, name)
+        results: Sequence[Tensor] = layer(
+            x, state, weights, biased, 1, 0.0, saving, directions == 2, False
+        )
+    return results
+
+
+def _whole_pullback(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
+    given = [p.or_zeros(ct, part) for ct, part in zip(cotangents, node.parts, strict=True)]
+    return WHOLE_BACKWARD(*given, *node.args, **node.params).unpack()
+
+
+def _backward_definition(*nodes: Node, name: str) -> list[Node]:
+    cotangents, args = nodes[: 1 + _states(name)], nodes[1 + _states(name) :]
+    layer = functools.partial(_whole_definition, name=name)
+    return vjp_of(layer, args, cotangents, [True] * len(args))
+
+
+def _backward_kernel(*tensors: Tensor, name: str) -> Sequence[Tensor]:
+    cotangents, args = tensors[: 1 + _states(name)], tensors[1 + _states(name) :]
+    return by_autograd(functools.partial(_whole_kernel, name=name), args, cotangents, len(args))
+
+
+def _flops(x: Node, *rest: Node) -> int:
+    """Each step of each sequence meets every weight once."""
+    return 2 * x.shape[0] * x.shape[1] * sum(w.size for w in rest if w.ndim == 2)
+
+
+WHOLE = fused(
+    "recurrent_layer",
+    _whole_kernel,
+    _whole_definition,
+    infer=_whole_type,
+    pullback=_whole_pullback,
+    flops=lambda node: _flops(*node.args),
+    singular=False,
+    fusible=False,
+)
+"""One layer, from (time, batch, features), its first states and its weights, all in one dtype."""
+
+WHOLE_BACKWARD = fused(
+    "recurrent_layer_backward",
+    _backward_kernel,
+    _backward_definition,
+    infer=lambda *nodes, name: [x.type for x in nodes[1 + _states(name) :]],
+    flops=lambda node: 3 * _flops(*node.args),
+    singular=False,
+    fusible=False,
+)
+
+
+def _whole_layer(
+    name: str, x: Node, start: Nodes, weights: Nodes, rows: Shape, precision: torch.dtype | None
+) -> Sequence[Node]:
+    own = [p.narrow(state, 0, rows[0], len(rows)) for state in start]
+    return WHOLE(*(p.convert(each, precision) for each in (x, *own, *weights)), name=name).unpack()
+
+
+def _runs_whole(x: Tensor) -> bool:
+    """The kernel serves no other derivative and no `vmap`, which would unroll the layer as well."""
+    kinds = [level.kind for level in _torch.state.trace.levels]
+    padded = x.ndim == 3 and x.numel() > 0
+    return target_of(x.device).kernels.fused_recurrent and padded and kinds in ([], ["reverse"])
+
+
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
     kind = x.device.type
     casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
@@ -127,7 +229,7 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def _layers(
-    cell: Cell,
+    name: str,
     x: Tensor,
     sizes: Shape,
     state: Tensor | tuple[Tensor, ...],
@@ -141,7 +243,10 @@ def _layers(
         if i and dropout and training:
             x = torch.dropout(x, dropout, True)
         rows, own = tuple(range(i * directions, (i + 1) * directions)), weights[i * count :][:count]
-        x, *states = emit(_layer, cell, x, sizes, start, own, rows, _autocast_dtype(x))
+        if _runs_whole(x):
+            x, *states = emit(_whole_layer, name, x, start, own, rows, _autocast_dtype(x))
+        else:
+            x, *states = emit(_layer, _CELLS[name], x, sizes, start, own, rows, _autocast_dtype(x))
         last.append(states)
     return x, *(torch.cat(parts) for parts in zip(*last, strict=True))
 
@@ -155,7 +260,7 @@ def _register(name: str, cell: Cell) -> None:
         x = x.transpose(0, 1) if batch_first else x
         if not x.shape[0]:
             raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
-        y, *last = _layers(cell, x, (x.shape[1],) * x.shape[0], state, weights, *options[:-1])
+        y, *last = _layers(name, x, (x.shape[1],) * x.shape[0], state, weights, *options[:-1])
         return y.transpose(0, 1) if batch_first else y, *last
 
     @decomposition(getattr(aten, name).data)
@@ -166,7 +271,7 @@ def _register(name: str, cell: Cell) -> None:
         weights: Sequence[Tensor],
         *options: Any,
     ) -> Computed:
-        return _layers(cell, x, tuple(integers(sizes)), state, weights, *options)
+        return _layers(name, x, tuple(integers(sizes)), state, weights, *options)
 
     @decomposition(getattr(aten, f"{name}_cell"))
     def step(
@@ -186,7 +291,5 @@ def _register(name: str, cell: Cell) -> None:
         return tuple(result) if isinstance(state, tuple) else result[0]
 
 
-_register("rnn_tanh", _tanh_cell)
-_register("rnn_relu", _relu_cell)
-_register("gru", _gru_cell)
-_register("lstm", _lstm_cell)
+for _name, _cell in _CELLS.items():
+    _register(_name, _cell)
