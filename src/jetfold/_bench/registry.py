@@ -6,10 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jetfold._bench.errors import InputError
-from jetfold._bench.workload import BACKWARD, FORWARD, JIT, Workload
-from jetfold._bench.workloads import operators, products, retracing, suite, user
+from jetfold._bench.workload import BACKWARD, FORWARD, JETFOLD, JIT, Workload
+from jetfold._bench.workloads import operators, products, retracing, suite, user, whole_batch
 
-BUILT_IN = (*suite.WORKLOADS, *operators.WORKLOADS, *retracing.WORKLOADS, *products.WORKLOADS)
+BUILT_IN = (
+    *suite.WORKLOADS,
+    *operators.WORKLOADS,
+    *whole_batch.WORKLOADS,
+    *retracing.WORKLOADS,
+    *products.WORKLOADS,
+)
 
 
 @dataclass(frozen=True)
@@ -83,18 +89,24 @@ def select(
     chosen = filtered(known, model_filter) if model_filter else own or list(suite.WORKLOADS)
     tasks = _among(task_filter, (task for w in everything for task in w.tasks), "task")
     backends = _among(backend_filter, (b for w in everything for b in w.backends), "back end")
-    if not (jit or backend_filter):
-        backends.remove(JIT)
-    elif jit:
+    if jit:
         backends.add(JIT)
+
+    def contenders_of(workload: Workload) -> tuple[str, ...]:
+        """`jit` runs where it is asked for, or where a workload has no other mode of jetfold."""
+        unasked = not (jit or backend_filter) and JETFOLD in workload.backends
+        return tuple(b for b in workload.backends if b in backends and not (unasked and b == JIT))
+
     if backward and not any(BACKWARD in workload.tasks for workload in chosen):
-        raise InputError("--backward applies to the families operators, matmul and sparse")
+        raise InputError(
+            "--backward applies to the families operators, whole-batch, matmul and sparse"
+        )
 
     contests = [
         Contest(workload, task, contenders)
         for workload in chosen
         for task in _tasks_of(workload, slow, backward)
-        if task in tasks and (contenders := tuple(b for b in workload.backends if b in backends))
+        if task in tasks and (contenders := contenders_of(workload))
     ]
     if not contests:
         offers = "".join(
