@@ -62,6 +62,7 @@ def draw_points(func, u, count):
     """Spread half of the points evenly, and draw the rest in proportion to the squared residual."""
     square = torch.quasirandom.SobolEngine(2, scramble=True).draw(10 * count)
     points = square * torch.tensor([2.0, 1.0]) - torch.tensor([1.0, 0.0])
+    points = points.to(next(u.parameters()).device)
     even, candidates = points[: count // 2], points[count // 2 :]
     chosen = torch.multinomial(residuals(func, u, candidates).square(), count - len(even))
     return torch.cat([even, candidates[chosen]])
@@ -76,7 +77,8 @@ class SelfScaledBroyden:
 
     def __init__(self, parameters):
         self.parameters = list(parameters)
-        self.inverse_hessian = torch.eye(sum(p.numel() for p in self.parameters))
+        weights = parameters_to_vector(self.parameters)
+        self.inverse_hessian = torch.eye(len(weights), device=weights.device)
 
     def minimize(self, loss_fn, steps):
         """Take up to `steps` steps and return the loss. The curvature carries over to next time."""
@@ -126,7 +128,7 @@ class SelfScaledBroyden:
         phi = (1 - theta) / sigma
 
         vectors = torch.stack([Hy, s / ys - Hy / yHy, s], dim=1)
-        factors = torch.tensor([-1 / (yHy * tau), phi * yHy / tau, 1 / ys])
+        factors = s.new_tensor([-1 / (yHy * tau), phi * yHy / tau, 1 / ys])
         self.inverse_hessian.addmm_(vectors * factors, vectors.T, beta=1 / tau)
 
 
@@ -152,7 +154,7 @@ def cole_hopf(points):
     plain sum over an even grid converges to rounding error.
     """
     x, t = points.unsqueeze(-1).unbind(-2)
-    z = torch.linspace(-12, 12, 201)
+    z = torch.linspace(-12, 12, 201, device=points.device)
     y = x - (4 * VISCOSITY * t).sqrt() * z
     weights = (-(z**2) - torch.cos(math.pi * y) / (2 * math.pi * VISCOSITY)).softmax(-1)
     return -(weights * torch.sin(math.pi * y)).sum(-1)
@@ -180,6 +182,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--impl", choices=["jetfold", "torch.func"], default="jetfold")
     parser.add_argument("--jit", action="store_true", help="compile the loss with jetfold.jit")
+    parser.add_argument("--device", type=torch.device, default="cpu", help="such as cuda")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", default="burgers.png", help="where to save the plot")
     parser.add_argument("--points", type=int, default=1500, help="collocation points")
@@ -197,7 +200,7 @@ def main():
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(args.seed)
     start = time.perf_counter()
-    u = Velocity()
+    u = Velocity().to(args.device)
 
     def loss_fn(points):
         return residuals(func, u, points).square().mean()
@@ -206,7 +209,7 @@ def main():
         loss_fn = func.jit(loss_fn)
 
     grid = torch.cartesian_prod(torch.linspace(-1, 1, 256), torch.arange(100) / 100)
-    grid = grid.view(256, 100, 2)
+    grid = grid.view(256, 100, 2).to(args.device)
     exact = cole_hopf(grid)
 
     @torch.no_grad()
@@ -237,7 +240,7 @@ def main():
 
     print(f"relative L2 error: {error():.3e}")
     print(f"time: {time.perf_counter() - start:.1f} s with {args.impl}")
-    plot(grid, u(grid).detach(), exact, args.output)
+    plot(grid.cpu(), u(grid).detach().cpu(), exact.cpu(), args.output)
     print(f"plot: {args.output}")
 
 

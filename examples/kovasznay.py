@@ -144,7 +144,7 @@ def gauss_newton(func, residuals, jacobian, weights, jit):
 
     compiled = func.jit if jit else lambda f: f
     evaluate, linearise, bend = map(compiled, (residuals, linearise, second_derivative))
-    r, damping, identity = evaluate(weights), 1e-2, torch.eye(len(weights))
+    r, damping, identity = evaluate(weights), 1e-2, torch.eye(len(weights), device=weights.device)
     while True:
         J, normal = linearise(weights)
         for _ in range(30):
@@ -167,7 +167,7 @@ def bfgs(evaluate, weights):
     `evaluate` gives the loss and its gradient. The inverse Hessian H is dense, which for so few
     weights costs little and converges much sooner than L-BFGS.
     """
-    H = torch.eye(len(weights))
+    H = torch.eye(len(weights), device=weights.device)
     loss, gradient = evaluate(weights)
     while True:
         s = -(H @ gradient)
@@ -203,6 +203,7 @@ def parse_arguments():
     parser.add_argument("--impl", choices=["jetfold", "torch.func"], default="jetfold")
     parser.add_argument("--method", choices=STEPS, help="default: bfgs under torchrun only")
     parser.add_argument("--jit", action="store_true", help="compile with jetfold.jit")
+    parser.add_argument("--device", type=torch.device, default="cpu", help="such as cuda")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", default="kovasznay.png", help="where to save the plot")
     parser.add_argument("--points", type=int, default=512, help="interior points, over all ranks")
@@ -223,11 +224,12 @@ def solve(args, rank, ranks):
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(args.seed)
     start = time.perf_counter()
-    flow = Flow()
-    interior, boundary = (p.tensor_split(ranks)[rank] for p in draw_points(args.points, args.seed))
+    flow = Flow().to(args.device)
+    points = draw_points(args.points, args.seed)
+    interior, boundary = (p.tensor_split(ranks)[rank].to(args.device) for p in points)
 
     ticks = torch.linspace(0, 1, 101)
-    grid = from_unit_square(torch.cartesian_prod(ticks, ticks)).view(101, 101, 2)
+    grid = from_unit_square(torch.cartesian_prod(ticks, ticks)).view(101, 101, 2).to(args.device)
     exact = exact_velocity(grid)
 
     @torch.no_grad()
@@ -263,14 +265,17 @@ def solve(args, rank, ranks):
     if rank == 0:
         print(f"relative L2 error: {errors()}")
         print(f"time: {time.perf_counter() - start:.1f} s with {args.impl}, ranks: {ranks}")
-        plot(grid, flow(grid)[..., :2].detach(), exact, args.output)
+        plot(grid.cpu(), flow(grid)[..., :2].detach().cpu(), exact.cpu(), args.output)
         print(f"plot: {args.output}")
 
 
 def main():
     args = parse_arguments()
     if dist.is_torchelastic_launched():
-        dist.init_process_group("gloo")
+        if args.device.type == "cuda":  # each rank takes one of its machine's GPUs
+            args.device = torch.device("cuda", dist.get_node_local_rank())
+            torch.cuda.set_device(args.device)
+        dist.init_process_group("nccl" if args.device.type == "cuda" else "gloo")
         solve(args, dist.get_rank(), dist.get_world_size())
         dist.destroy_process_group()
     else:
