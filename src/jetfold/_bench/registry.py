@@ -7,12 +7,21 @@ from pathlib import Path
 
 from jetfold._bench.errors import InputError
 from jetfold._bench.workload import BACKWARD, FORWARD, JETFOLD, JIT, Workload
-from jetfold._bench.workloads import operators, products, retracing, suite, user, whole_batch
+from jetfold._bench.workloads import (
+    operators,
+    products,
+    retracing,
+    suite,
+    user,
+    weights,
+    whole_batch,
+)
 
 BUILT_IN = (
     *suite.WORKLOADS,
     *operators.WORKLOADS,
     *whole_batch.WORKLOADS,
+    *weights.WORKLOADS,
     *retracing.WORKLOADS,
     *products.WORKLOADS,
 )
