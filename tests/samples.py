@@ -14,11 +14,13 @@ from jetfold._caches.programs import new_trace
 from jetfold._graph import LEAF, Type, ancestors, leaf
 from jetfold._lowerings.images.patches import OVERLAP_ADD, PATCHES, Window
 from jetfold._lowerings.indexing.embedding import RENORM
+from jetfold._lowerings.linalg.spectral import UNCOUPLED_EIGH, UNCOUPLED_SVD
 from jetfold._lowerings.random.dirichlet import BETA_SLOPE, DIRICHLET_SAMPLE
 from jetfold._lowerings.random.gamma import GAMMA_SAMPLE, GAMMA_SLOPE
 from jetfold._planner.search import as_written
 from jetfold._primitives.sparse import POSITIONS
 from jetfold._rewrites.peephole import ADD_PRODUCT, ADD_SCALED
+from jetfold._rewrites.vanishing import CHANGE, UNDEFINED
 from jetfold._tracing.tape import build
 
 aten = torch.ops.aten
@@ -197,8 +199,11 @@ def _built():
         DIRICHLET_SAMPLE(x, y),
         BETA_SLOPE(x, y, y + 1),
     ]
+    nodes += [CHANGE(x), UNDEFINED(x, y, x > y, order=0)]
     image, places = p.unsqueeze(x, 2) * p.unsqueeze(y, 1), p.convert(x * 3, torch.int64)
     nodes += [RENORM(image, places, limit=0.3, order=2)]
+    nodes += [UNCOUPLED_EIGH(image, x, image, image > 0.2)]
+    nodes += [UNCOUPLED_SVD(image, image, x, image, image > 0.2, image > 0.4)]
     nodes += [POSITIONS(p.unsqueeze(places, 1), shape=(3,))]
     for order in ("ptc", "pct", "ctp"):
         params = {"taps": (2,), "window": Window((1,), (0,), (1,)), "order": order}

@@ -121,6 +121,9 @@ def _outermost(
     versions, call = [_torch.version(x) for x in tensors], Call(None, session.job.chunk)
     tracked = any(x.requires_grad for x in tensors)
 
+    if program.limits is not None:
+        varied = {*range(len(primals)), *(i for i, x in enumerate(tensors) if x.requires_grad)}
+        program = program.limits.exact(tuple(sorted(varied)), 1 + tracked, tensors)
     if program.checked or program.assumed:  # a later derivative could not check the plan
         program = program.literal()
     if key not in program.derived:

@@ -14,6 +14,7 @@ from jetfold._graph import ancestors, at_length, pipeline, typical
 from jetfold._planner.search import Plan, plan
 from jetfold._runtime.autograd import Bridge
 from jetfold._runtime.executable import Call, Loop, strides_of
+from jetfold._runtime.limits import first_graph
 from jetfold._runtime.program import Program, assumable, planned
 from jetfold._schedule import order
 from jetfold._schedule.tile_sizes import tiles
@@ -48,6 +49,7 @@ def explain(f: Function, *args: Any, stages: bool = False) -> Explanation:
     With `stages`, it first prints the graph as traced, and after each pass.
     """
     _, job, staged, _, fallbacks = inspect_call("explain", f, args, once=False)
+    staged = first_graph(staged, job.tensors)
     with pipeline.recording() as log:
         found = plan(staged, assumable(staged, job.tensors))
         program, call = planned(staged, found, job.tensors), Call(None, job.chunk)

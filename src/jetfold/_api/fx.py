@@ -12,6 +12,7 @@ from jetfold._backends.inductor import private
 from jetfold._backends.python import Code
 from jetfold._errors import UnsupportedError, unsupported
 from jetfold._graph import Graph
+from jetfold._limits.rewrite import take_limits
 from jetfold._planner.search import plan
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.executable import strides_of
@@ -37,7 +38,8 @@ def make_fx(f: Function, tracing_mode: str = "real") -> Function:
         ):
             raise unsupported("a sparse argument or result of make_fx", "Use its values instead.")
         # A module cannot run again as written, so it takes the best plan that needs no check.
-        best = next(candidate for candidate in plan(staged).candidates if not candidate.checked)
+        candidates = plan(Graph(staged.inputs, take_limits(staged.outputs).outputs)).candidates
+        best = next(candidate for candidate in candidates if not candidate.checked)
         graph = Graph(staged.inputs, drop_markers(best.outputs))
         code = Code(graph, strides_of(job.tensors), target="aten", owned=len(graph.outputs))
         positions = {id(tensor): i for i, tensor in enumerate(job.tensors)}

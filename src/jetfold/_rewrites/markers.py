@@ -3,6 +3,7 @@
 from jetfold._autodiff.opaque import CUSTOM, operands
 from jetfold._graph import Node, Nodes, Results, ancestors, graph_pass, rewrite
 from jetfold._primitives import MARKERS, PRECOMPUTED, VARIABLE, WEAK
+from jetfold._rewrites.vanishing import fold_vanishing
 
 
 @graph_pass(removes={VARIABLE, WEAK})
@@ -20,11 +21,14 @@ def drop_variables(outputs: Nodes) -> list[Node]:
 @graph_pass(removes={*MARKERS, CUSTOM})
 def drop_markers(outputs: Nodes) -> list[Node]:
     """Every marker is its value, once no derivative is left to take."""
+    vanished: set[Node] = set()
 
     def rule(node: Node, args: list[Node]) -> Results | None:
         if node.op is CUSTOM:
             return list(operands(node, args).results)
-        return args[node.op is PRECOMPUTED] if node.op in MARKERS else None
+        if node.op in MARKERS:
+            return args[node.op is PRECOMPUTED]
+        return fold_vanishing(node, args, vanished)
 
     # A derivative rule reads its own node's result, and so bypasses the marker on that result.
     given = {node.args[0]: node.args[1] for node in ancestors(outputs) if node.op is PRECOMPUTED}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from jetfold._config import config
 from jetfold._graph import Graph, Node, ancestors
+from jetfold._limits.rewrite import has_singular_points
 from jetfold._planner.search import Plan, as_written, plan
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime import checks
@@ -17,6 +19,7 @@ from jetfold._runtime.autograd import Backward, Bridge
 from jetfold._runtime.executable import Call, Compiler, Executable
 from jetfold._runtime.forward_pass import ForwardPass
 from jetfold._runtime.groups import groups, touched_by_kinks
+from jetfold._runtime.limits import Limits
 from jetfold._runtime.variants import Variants
 
 
@@ -24,6 +27,15 @@ def compile_graph(
     staged: Graph, tensors: Sequence[Tensor] = (), compiler: Compiler | None = None
 ) -> Program:
     """`tensors` are the first call's, of which the planner may assume some to stay as they are."""
+    if not has_singular_points(staged.outputs):
+        return _compiled(staged, tensors, compiler)
+    limits = Limits(staged, functools.partial(_compiled, compiler=compiler))
+    program = copy.copy(limits.first(tensors))
+    program.limits = limits
+    return program
+
+
+def _compiled(staged: Graph, tensors: Sequence[Tensor], compiler: Compiler | None) -> Program:
     return planned(staged, plan(staged, assumable(staged, tensors)), tensors, compiler)
 
 
@@ -42,7 +54,7 @@ def planned(
     program.build_literal = functools.cache(
         lambda: Program(Graph(staged.inputs, as_written(staged.outputs)), touched)
     )
-    program.general = functools.cache(lambda: compile_graph(staged, (), compiler))
+    program.general = functools.cache(lambda: _compiled(staged, (), compiler))
     positions = [staged.inputs.index(node) for node in found.assumed]
     program.assumed = {i: tensors[i].clone() for i in positions}
     return program
@@ -68,6 +80,8 @@ class Program:
         self.touched = touched or [frozenset()] * len(graph.outputs)
         self.build_literal: Callable[[], Program] = lambda: self
         self.general: Callable[[], Program] = lambda: self
+        self.limits: Limits[Program] | None = None
+        """If the graph has a norm or a spectrum, this picks the program that each call runs."""
         self.checked = False
         self.assumed: dict[int, Tensor] = {}
         self._disproved = False
@@ -106,6 +120,8 @@ class Program:
         )
 
     def __call__(self, tensors: Sequence[Tensor], call: Call) -> list[Tensor]:
+        if self.limits is not None:
+            return self.limits(tensors, call)
         pairs: list[tuple[Tensor, Tensor]] = []
         if self.assumed:
             pairs = [(tensors[i], value) for i, value in self.assumed.items()]

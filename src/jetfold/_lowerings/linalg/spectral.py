@@ -1,9 +1,13 @@
 """Eigenvalues and singular values.
 
 The first derivative of the values divides by nothing, so it is finite where they tie. That of the
-vectors divides by the gaps and is not masked: a zero in place of 1 / 0 would make a wrong Hessian.
+vectors divides by the gaps, and at a tie is NaN: a zero in place of 1 / 0 would make a wrong
+Hessian, and so would a gap that is only rounding. `_limits/spectra.py` takes the limit of a
+symmetric function of the values, from what the classes here tell it.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,20 +15,53 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._graph import Node, Primitive, Tangents, Type
+from jetfold._graph import Node, Nodes, Primitive, Tangents, Type, axis_rules
+from jetfold._limits.spectra import SPECTRA, Coupling
+from jetfold._limits.ties import any_near, tied
 from jetfold._lowerings.linalg import matrices as m
 from jetfold._lowerings.linalg.lu import inverse
+from jetfold._lowerings.pointwise.complex import absolute, squared_modulus
+from jetfold._lowerings.reductions.extrema import amax
 from jetfold._lowerings.registry import Computed, Kernel, Lowered, aten, decomposition, lowering
+from jetfold._rewrites.vanishing import spoilt
 
 
-def _off_diagonal_ratio(x: Node, denominator: Node) -> Node:
-    diagonal = m.on_diagonal(x)
-    return x * p.where(diagonal, 0, 1 / p.where(diagonal, 1, denominator))
+def _ratio(x: Node, denominator: Node, left_out: Node) -> Node:
+    return x * p.where(left_out, 0, 1 / p.where(left_out, 1, denominator))
 
 
-def _over_gaps(x: Node, values: Node) -> Node:
-    """xᵢⱼ / (valuesⱼ - valuesᵢ), with a zero diagonal."""
-    return _off_diagonal_ratio(x, p.unsqueeze(values, -2) - p.unsqueeze(values, -1))
+def _over_gaps(x: Node, values: Node, left_out: Node | None = None) -> Node:
+    """xᵢⱼ / (valuesⱼ - valuesᵢ), with zeros on the diagonal and for the pairs that are left out."""
+    if not x.size:
+        return x
+    left_out = m.on_diagonal(x) if left_out is None else m.on_diagonal(x) | left_out
+    gaps, sizes = p.unsqueeze(values, -2) - p.unsqueeze(values, -1), absolute(values)
+    ties = tied(absolute(gaps), sizes, p.unsqueeze(amax(sizes, -1, keep=True), -1))
+    return _ratio(spoilt(x, ties & ~left_out), gaps, left_out)
+
+
+def _uncoupled(name: str, count: int, tangents_of: Callable[..., Tangents]) -> Primitive:
+    """`(a, *parts, *masks)` gives the `count` parts of a decomposition of `a`, which are known.
+
+    Its rule, `tangents_of(parts, da, *masks)`, leaves out the masked pairs of values.
+    """
+
+    def jvp(node: Node, tangents: Tangents) -> Tangents | None:
+        da = tangents[0]
+        return None if da is None else tangents_of(node.unpack(), da, *node.args[1 + count :])
+
+    return Primitive(
+        f"uncoupled_{name}",
+        lambda a, *rest: [part.type for part in rest[:count]],
+        lambda a, *rest: [part.clone() for part in rest[:count]],
+        jvp=jvp,
+        batch=p.batch_leading(),
+        axes=axis_rules.leading(2),
+    )
+
+
+def _for_each_matrix(masks: Nodes, values: Node) -> list[Node]:
+    return [p.broadcast(mask, values.shape + values.shape[-1:]) for mask in masks]
 
 
 def _values_type(a: Node, dtype: torch.dtype) -> Type:
@@ -46,23 +83,49 @@ def _values_only(whole: Primitive, part: int, kernel: Kernel, **options: Any) ->
     return m.matrix_primitive(f"{whole.name}_values", infer, kernel, jvp=jvp, flops=m.cubic(4))
 
 
-def _eigh_jvp(node: Node, tangents: Tangents) -> Tangents:
+def _eigh_tangents(parts: Nodes, da: Node, left_out: Node | None = None) -> Tangents:
     """With M = Vᴴ dA V, dλ is the diagonal of M, and dV = V (M / gaps). Gradients are Hermitian."""
-    (values, vectors), (da,) = node.unpack(), tangents
-    assert da is not None
+    values, vectors = parts
     moved = p.matmul(m.hermitian_part(da), vectors)
-    rotation = _over_gaps(p.matmul(m.adjoint(vectors), moved), values)
+    rotation = _over_gaps(p.matmul(m.adjoint(vectors), moved), values, left_out)
     return [m.real(m.column_products(vectors, moved)), p.matmul(vectors, rotation)]
+
+
+def _rule(tangents_of: Callable[[Nodes, Node], Tangents]) -> Callable[[Node, Tangents], Tangents]:
+    def jvp(node: Node, tangents: Tangents) -> Tangents:
+        assert tangents[0] is not None
+        return tangents_of(node.unpack(), tangents[0])
+
+    return jvp
 
 
 EIGH = m.matrix_primitive(
     "eigh",
     lambda a, UPLO: [_values_type(a, a.dtype.to_real()), a.type],
     torch.linalg.eigh,
-    jvp=_eigh_jvp,
+    jvp=_rule(_eigh_tangents),
     flops=m.cubic(9),
 )
 EIGVALSH = _values_only(EIGH, 0, torch.linalg.eigvalsh)
+UNCOUPLED_EIGH = _uncoupled("eigh", 2, _eigh_tangents)
+
+
+class _Eigenvalues:
+    part, ascending = 0, True
+
+    def is_near(self, whole: Node, order: int) -> Node:
+        return any_near(whole[0], order)
+
+    def expansion(self, fixed: Node, change: Node) -> tuple[Node, list[Coupling]]:
+        mixed = p.matmul(m.adjoint(fixed[1]), p.matmul(m.hermitian_part(change), fixed[1]))
+        coupling = Coupling(-1, squared_modulus(mixed), ~m.on_diagonal(mixed))
+        return m.real(p.DIAGONAL(mixed)), [coupling]
+
+    def uncoupled(self, matrix: Node, fixed: Node, left_out: Nodes) -> Node:
+        return UNCOUPLED_EIGH(matrix, *fixed.unpack(), *_for_each_matrix(left_out, fixed[0]))[0]
+
+
+SPECTRA[EIGH] = _Eigenvalues()
 
 
 @lowering(aten._linalg_eigh)
@@ -72,10 +135,9 @@ def _eigh(a: Node, triangle: str, vectors: bool) -> tuple[Node, ...]:
     return EIGVALSH(a, UPLO=triangle), _nothing(a)
 
 
-def _eig_jvp(node: Node, tangents: Tangents) -> Tangents:
+def _eig_tangents(parts: Nodes, da: Node) -> Tangents:
     """As for `eigh`, with M = V⁻¹ dA V. The vectors then keep their unit length."""
-    (values, vectors), (da,) = node.unpack(), tangents
-    assert da is not None
+    values, vectors = parts
     mixed = p.matmul(inverse(vectors), p.matmul(p.like(da, vectors), vectors))
     change = p.matmul(vectors, _over_gaps(mixed, values))
     stretch = p.unsqueeze(m.real(m.column_products(vectors, change)), -2)
@@ -86,7 +148,7 @@ EIG = m.matrix_primitive(
     "eig",
     lambda a: [_values_type(a, a.dtype.to_complex()), a.type.with_dtype(a.dtype.to_complex())],
     lambda a: torch.linalg.eig(a.contiguous()),
-    jvp=_eig_jvp,
+    jvp=_rule(_eig_tangents),
     flops=m.cubic(25),
 )
 lowering(aten.linalg_eig)(lambda a: tuple(EIG(a).unpack()))
@@ -105,21 +167,36 @@ def _basis_tangent(basis: Node, rotation: Node, moved: Node, values: Node) -> No
     return p.concat([change + outside, turned], -1)
 
 
-def _svd_jvp(node: Node, tangents: Tangents) -> Tangents:
-    """The Hermitian part of Uᴴ dA V turns U and V together, and its skew part turns them apart."""
-    (u, values, vh), (da,) = node.unpack(), tangents
-    assert da is not None
-    v = m.adjoint(vh)
-    left, right = (p.narrow(x, -1, 0, values.shape[-1]) for x in (u, v))
+def _thin(parts: Nodes) -> tuple[Node, Node]:
+    """The columns of U and of V that belong to a value."""
+    u, values, vh = parts
+    return p.narrow(u, -1, 0, values.shape[-1]), p.narrow(m.adjoint(vh), -1, 0, values.shape[-1])
+
+
+def _svd_tangents(
+    parts: Nodes, da: Node, by_gaps: Node | None = None, by_sums: Node | None = None
+) -> Tangents:
+    """The Hermitian part of Uᴴ dA V turns U and V together, and its skew part turns them apart.
+
+    The masks hold the pairs for which the first, or the second, is left out.
+    """
+    (u, values, vh), (left, right) = parts, _thin(parts)
     moved = p.matmul(da, right)
     mixed = p.matmul(m.adjoint(left), moved)
-    together = _over_gaps(m.hermitian_part(mixed), values)
-    skew, sums = (mixed - m.adjoint(mixed)) * 0.5, p.unsqueeze(values, -2) + p.unsqueeze(values, -1)
-    apart = skew / sums if da.dtype.is_complex else _off_diagonal_ratio(skew, sums)
+    together = _over_gaps(m.hermitian_part(mixed), values, by_gaps)
+    sizes, sums = values, p.unsqueeze(values, -2) + p.unsqueeze(values, -1)
+    if by_sums is not None:
+        sizes, sums = (
+            p.where(p.DIAGONAL(by_sums), math.inf, sizes),
+            p.where(by_sums, math.inf, sums),
+        )
+    skew = (mixed - m.adjoint(mixed)) * 0.5
+    apart = skew / sums if da.dtype.is_complex else _ratio(skew, sums, m.on_diagonal(skew))
+    dv = _basis_tangent(m.adjoint(vh), together - apart, p.matmul(m.adjoint(da), left), sizes)
     return [
-        _basis_tangent(u, together + apart, moved, values),
+        _basis_tangent(u, together + apart, moved, sizes),
         m.real(m.column_products(left, moved)),
-        m.adjoint(_basis_tangent(v, together - apart, p.matmul(m.adjoint(da), left), values)),
+        m.adjoint(dv),
     ]
 
 
@@ -137,8 +214,48 @@ def _svd_kernel(a: Tensor, **options: Any) -> tuple[Tensor, ...]:
     return tuple(part.resolve_conj() for part in torch.linalg.svd(a, **options))
 
 
-SVD = m.matrix_primitive("svd", _svd_types, _svd_kernel, jvp=_svd_jvp, flops=m.cubic(20))
+SVD = m.matrix_primitive(
+    "svd", _svd_types, _svd_kernel, jvp=_rule(_svd_tangents), flops=m.cubic(20)
+)
 SVDVALS = _values_only(SVD, 1, torch.linalg.svdvals, full_matrices=False)
+UNCOUPLED_SVD = _uncoupled("svd", 3, _svd_tangents)
+
+
+class _SingularValues:
+    """They are eigenvalues of [[0, A], [Aᴴ, 0]], as are their negatives, and zeros if A is oblong.
+
+    So each has a gap from every other, a sum with every other, and its own distance from zero.
+    """
+
+    part, ascending = 1, False
+
+    def is_near(self, whole: Node, order: int) -> Node:
+        return any_near(p.embed(whole[1], -1, 0, whole[1].shape[-1] + 1), order)
+
+    def expansion(self, fixed: Node, change: Node) -> tuple[Node, list[Coupling]]:
+        (left, right), (rows, columns) = _thin(fixed.unpack()), change.shape[-2:]
+        if rows < columns:
+            left, right, change = right, left, m.adjoint(change)
+        moved = p.matmul(change, right)
+        mixed = p.matmul(m.adjoint(left), moved)
+        hermitian, others = m.hermitian_part(mixed), ~m.on_diagonal(mixed)
+        skew = squared_modulus(mixed - hermitian)
+        if rows != columns:
+            outside = squared_modulus(moved - p.matmul(left, mixed))
+            skew = skew + p.DIAGONAL_MATRIX(p.sum_(outside, -2))
+        is_own = rows != columns or change.dtype.is_complex
+        return m.real(p.DIAGONAL(mixed)), [
+            Coupling(-1, squared_modulus(hermitian), others),
+            Coupling(1, skew, p.full(True, others.type) if is_own else others),
+        ]
+
+    def uncoupled(self, matrix: Node, fixed: Node, left_out: Nodes) -> Node:
+        (left, right), values = _thin(fixed.unpack()), fixed[1]
+        masks = _for_each_matrix(left_out, values)
+        return UNCOUPLED_SVD(matrix, left, values, m.adjoint(right), *masks)[1]
+
+
+SPECTRA[SVD] = _SingularValues()
 
 
 @lowering(aten._linalg_svd)

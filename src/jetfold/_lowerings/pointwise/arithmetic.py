@@ -7,7 +7,7 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Primitive
-from jetfold._lowerings.pointwise.squares import smooth_product
+from jetfold._limits.squares import smooth_product
 from jetfold._lowerings.promotion import floating, promote, widened
 from jetfold._lowerings.registry import aten, lowering
 

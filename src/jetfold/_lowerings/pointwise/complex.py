@@ -8,8 +8,8 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._graph import ALL, Node, Primitive, Tangents, Type, axis_rules
+from jetfold._limits.squares import KINKS, Kink, whole
 from jetfold._lowerings.pointwise.activations import COS, SIN
-from jetfold._lowerings.pointwise.squares import KINKS, Kink, whole
 from jetfold._lowerings.promotion import floating
 from jetfold._lowerings.registry import Kernel, aten, lowering
 

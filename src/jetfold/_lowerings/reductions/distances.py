@@ -10,8 +10,8 @@ from torch import Tensor
 from jetfold import _primitives as p
 from jetfold._autodiff.fused import fused, vjp_of
 from jetfold._graph import Fates, Node, Primitive, Tangents, axis_rules
+from jetfold._limits.squares import KINKS, Kink, whole
 from jetfold._lowerings.movement.factories import FACTORY
-from jetfold._lowerings.pointwise.squares import KINKS, Kink, whole
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.extrema import amax, amin
 from jetfold._lowerings.reductions.reductions import LENGTH

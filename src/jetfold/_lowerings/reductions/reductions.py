@@ -7,8 +7,8 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Number, Primitive, Shape
+from jetfold._limits.squares import KINKS, Kink, whole
 from jetfold._lowerings.pointwise.complex import absolute, squared_modulus
-from jetfold._lowerings.pointwise.squares import KINKS, Kink, whole
 from jetfold._lowerings.promotion import promote, widened
 from jetfold._lowerings.reductions.extrema import Axes, amax, amin, clamp
 from jetfold._lowerings.registry import Dtype, aten, lowering

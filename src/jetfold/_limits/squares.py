@@ -23,7 +23,7 @@ class Kink(NamedTuple):
 
 KINKS = {p.ABS: Kink(lambda node: (node.args[0], node.args[0]))}
 
-_MOVES: set[Primitive] = {p.RESHAPE, p.PERMUTE, p.BROADCAST, p.SLICE, p.DIAGONAL, p.TAKE, p.GATHER}
+MOVES: set[Primitive] = {p.RESHAPE, p.PERMUTE, p.BROADCAST, p.SLICE, p.DIAGONAL, p.TAKE, p.GATHER}
 """They only pick entries of their first argument, so they commute with a product."""
 _DEPTH = 4
 """How many moves, and how many scalings, may lie between a norm and its square."""
@@ -37,7 +37,7 @@ def _factors(x: Node, scaled: bool, depth: int = _DEPTH) -> Factors | None:
     if x.op in KINKS:
         return KINKS[x.op].factors(x) if KINKS[x.op].scalable or not scaled else None
     rounds = x.op is p.CONVERT and x.args[0].dtype.is_floating_point and not scaled
-    if not depth or not (x.op in _MOVES or rounds):
+    if not depth or not (x.op in MOVES or rounds):
         return None
     if (inner := _factors(x.args[0], scaled, depth - 1)) is None:
         return None

@@ -1,0 +1,230 @@
+"""Smooth functions of a norm, at 0.
+
+A norm r = √s has no derivative at 0, and its rules give zeros, as if r were a constant. For an
+elementwise chain y = f(r) that loses every term of
+
+    f(r) = f(0) + f′(0) r + f″(0) s / 2 + f‴(0) r³ / 6 + f⁗(0) s² / 24 + …
+
+but the first. The even terms are polynomials in s, which is smooth. So where f′(0) is zero, y gains
+them, with s masked to the entries at which r is 0. Their values are zero, and their derivatives are
+the limits. For cos |w| that is y - s / 2, with the Hessian -I. Where f′(0) is not zero the function
+has a kink, and nothing is added. Whatever else the chain reads is a parameter of f.
+"""
+
+from typing import NamedTuple
+
+from jetfold import _primitives as p
+from jetfold._graph import (
+    Node,
+    Nodes,
+    ancestors,
+    between,
+    consumers,
+    leaf,
+    rebuild,
+    rewrite,
+    substitute,
+)
+from jetfold._limits import regions
+from jetfold._limits.series import even_series
+from jetfold._limits.squares import KINKS, MOVES
+
+_LONGEST_CHAIN = 100
+"""A simulation may be elementwise from end to end, and each of its norms would expand the rest."""
+
+
+class _Formula(NamedTuple):
+    """A node of a chain, as a function of the norm."""
+
+    scalar: Node
+    """In scalar leaves: the chain's variable and the parameters."""
+    parameters: dict[Node, Node]
+    """What each leaf stands for. Like the next two, that broadcasts to the node's shape."""
+    at_zero: Node
+    square: Node
+    """Masked to the entries at which the norm is zero."""
+
+
+def smooth_norms(outputs: Nodes, orders: dict[Node, int]) -> tuple[list[Node], list[Node]]:
+    """The new outputs, and the norms that have gained terms, of those with the given orders."""
+    outputs, smoothed = list(outputs), list[Node]()
+    waiting = {norm: _Norm(norm, order) for norm, order in orders.items()}
+    while waiting:
+        outputs, waiting = _smooth_some(outputs, waiting, smoothed)
+    return outputs, smoothed
+
+
+class _Norm(NamedTuple):
+    original: Node
+    order: int
+
+
+def _smooth_some(
+    outputs: list[Node], norms: dict[Node, _Norm], smoothed: list[Node]
+) -> tuple[list[Node], dict[Node, _Norm]]:
+    """Treats norms whose chains do not meet. Each of the others must wait for their terms."""
+    users, ends = consumers(ancestors(outputs)), set(outputs)
+    chains: dict[Node, _Chain] = {}
+    waiting = {}
+    for norm, known in norms.items():
+        members = _members(norm, users)
+        if not chains.keys().isdisjoint(members):
+            waiting[norm] = known
+        elif len(members) > 1:
+            chain = _Chain(members, regions.frontier(members, users, ends), known.order // 2)
+            chains.update(dict.fromkeys(members, chain))
+    done: dict[Node, Node] = {}
+
+    def read(node: Node, reader: "_Chain | None") -> Node:
+        """Within its own chain, a node is read without its terms, which would count twice."""
+        chain = chains.get(node)
+        return (
+            done[node] if chain is None or chain is reader else chain.with_terms(node, done[node])
+        )
+
+    def rule(node: Node, _: Nodes) -> Node:
+        chain = chains.get(node)
+        args = [read(arg, chain) for arg in node.args]
+        new: Node = rebuild(node, args)
+        if chain is not None:
+            chain.follow(node, args, new)
+        return new
+
+    rewrite(outputs, rule, done)
+    outputs = [read(y, None) for y in outputs]
+    smoothed += [norms[x].original for x in norms if x in chains and chains[x].has_terms(x)]
+    return outputs, {done[x]: known for x, known in waiting.items()}
+
+
+def _members(norm: Node, users: regions.Users) -> dict[Node, None]:
+    """The norm, and what follows from it by elementwise operations and moves of entries."""
+    views = {norm: norm}
+    """For each member, the norm's entries as that member arranges them."""
+
+    def admits(node: Node) -> bool:
+        inside = [arg for arg in node.args if arg in views]
+        if node.op in MOVES and inside == [node.args[0]]:
+            views[node] = _moved(node, node.args, views[inside[0]])
+        elif (
+            node.op.elementwise
+            and node.op not in KINKS.keys() - {p.ABS}
+            and not node.dtype.is_complex
+            and all(arg.device == node.device for arg in node.args)
+            and len({p.align(views[arg], node.ndim) for arg in inside}) == 1
+            and not any(_is_state(arg, norm) for arg in node.args if arg not in views)
+        ):
+            views[node] = views[inside[0]]
+        return node in views
+
+    members = regions.grown(norm, users, admits, _LONGEST_CHAIN)
+    is_idle = lambda x: x.op in MOVES or not x.inexact or regions.only_scales(x, members)
+    regions.trim(members, users, is_idle)
+    return members
+
+
+def _is_state(x: Node, norm: Node) -> bool:
+    """Whether `x` feeds the norm or follows from it, as in `v - drag * v * v.abs()`.
+
+    Such a factor may be zero just where the norm is, without making the function any smoother.
+    """
+    if not x.inexact or x.op in (p.SCALAR, p.WEAK, p.DETACH):
+        return False
+    first, last = sorted((x, norm), key=lambda node: node.serial)
+    return bool(between([first], [last])) and x is not _square(norm) and x.size >= norm.size
+
+
+def _square(norm: Node) -> Node:
+    factors = KINKS[norm.op].factors(norm)
+    assert factors is not None
+    return factors[0] * factors[1]
+
+
+def _moved(move: Node, args: Nodes, x: Node) -> Node:
+    """A move applied to a node that broadcasts to the move's argument. The result stays small."""
+    if x.size == 1:
+        return p.reshape(x, ())
+    moved = move.op(p.broadcast(x, args[0].shape), *args[1:], **move.params)
+    return moved.args[0] if moved.op is p.BROADCAST else moved
+
+
+def _scalar_leaf(like: Node) -> Node:
+    return leaf(like.type.with_shape(()))
+
+
+class _Chain:
+    """Follows the members as they are rebuilt, and gives each at the frontier its terms."""
+
+    def __init__(self, members: dict[Node, None], frontier: Nodes, terms: int) -> None:
+        self.norm, self.terms = next(iter(members)), terms
+        self.variable = _scalar_leaf(self.norm)
+        self.frontier = set(frontier) - {self.norm}
+        self._formulas: dict[Node, _Formula] = {}
+        self._leaves: dict[Node, Node] = {}
+        self._finished: dict[Node, Node] = {}
+        self._gained = False
+
+    def follow(self, node: Node, args: Nodes, new: Node) -> None:
+        """`new` is the member `node`, rebuilt on `args`."""
+        if node is self.norm:
+            at_zero = p.eq(new, 0)
+            formula = _Formula(self.variable, {}, at_zero, p.where(at_zero, _square(new), 0))
+        elif node.op in MOVES:
+            formula = self._moved(node, args)
+        else:
+            known = [self._formulas[arg] for arg in node.args if arg in self._formulas]
+            parameters = {x: value for own in known for x, value in own.parameters.items()}
+            scalars = [
+                self._formulas[old].scalar if old in self._formulas else self._leaf(x, parameters)
+                for old, x in zip(node.args, args, strict=True)
+            ]
+            scalar = node.op(*scalars, **node.params)
+            formula = known[0]._replace(scalar=scalar, parameters=parameters)
+        self._formulas[node] = formula
+
+    def _leaf(self, x: Node, parameters: dict[Node, Node]) -> Node:
+        if x.op is p.SCALAR:
+            return x
+        if x.op is p.CONVERT and x.args[0].inexact and x.args[0].device == x.device:
+            return p.like(self._leaf(x.args[0], parameters), x)  # it has been rounded more coarsely
+        stand_in = self._leaves.setdefault(x, _scalar_leaf(x))
+        parameters[stand_in] = x
+        return stand_in
+
+    def _moved(self, node: Node, args: Nodes) -> _Formula:
+        before = self._formulas[node.args[0]]
+        parameters: dict[Node, Node] = {}
+        renamed = {
+            x: self._leaf(_moved(node, args, value), parameters)
+            for x, value in before.parameters.items()
+        }
+        (scalar,) = rewrite([before.scalar], lambda *_: None, renamed)
+        at_zero, square = (_moved(node, args, x) for x in (before.at_zero, before.square))
+        return _Formula(scalar, parameters, at_zero, square)
+
+    def has_terms(self, norm: Node) -> bool:
+        return norm is self.norm and self._gained
+
+    def with_terms(self, node: Node, new: Node) -> Node:
+        if node not in self.frontier:
+            return new
+        if node not in self._finished:
+            terms = self._terms(self._formulas[node])
+            self._gained = self._gained or terms is not None
+            self._finished[node] = new if terms is None else new + terms
+        return self._finished[node]
+
+    def _terms(self, formula: _Formula) -> Node | None:
+        series = even_series(formula.scalar, self.variable, self.terms)
+        if series is None:
+            return None
+        fixed = {x: p.DETACH(z) for x, z in formula.parameters.items()}
+        (holds,) = substitute([series.holds], fixed)
+        # Elsewhere a coefficient's own derivative may be infinite, and its cotangent of zero would
+        # come out as NaN. A selection on the way in stops that.
+        needed = holds & formula.at_zero
+        guarded = {x: p.where(needed, z, fixed[x]) for x, z in formula.parameters.items()}
+        coefficients = [p.where(holds, c, 0) for c in substitute(series.coefficients, guarded)]
+        square, total = p.like(formula.square, coefficients[0]), coefficients[-1]
+        for coefficient in reversed(coefficients[:-1]):
+            total = total * square + coefficient
+        return total * square
