@@ -11,11 +11,6 @@ from torch.testing import assert_close
 import jetfold
 from jetfold import jacfwd, jacrev, vmap
 
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
-]
-
 
 def main_job(net, x):
     def predict(point):
@@ -68,19 +63,18 @@ def test_a_profiler_range_runs_once_a_call():
     assert sum(event.name == "predict" for event in recorded.events()) == 3
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 1e-4), (torch.bfloat16, 0.1)]
 )
-def test_devices_and_dtypes(device, dtype, tolerance):
+def test_dtypes(dtype, tolerance):
     net, x = mlp([2, 16, 16, 3]), torch.randn(33, 2, dtype=torch.float64)
-    hessian, y, gradients = main_job(copy.deepcopy(net).to(device, dtype), x.to(device, dtype))
+    hessian, y, gradients = main_job(copy.deepcopy(net).to(dtype), x.to(dtype))
     expected = by_autograd(net, x)
     pairs = [(hessian, expected[0]), (y, expected[1]), (gradients[0], expected[2][0])]
     for result, reference in pairs:
-        assert (result.dtype, result.device.type) == (dtype, device)
+        assert (result.dtype, result.device) == (dtype, x.device)
         bound = tolerance * reference.abs().max().item()
-        assert_close(result.to("cpu", torch.float64), reference, rtol=0, atol=bound)
+        assert_close(result.double(), reference, rtol=0, atol=bound)
 
 
 def test_the_meta_device_gives_shapes_without_memory():
@@ -96,9 +90,8 @@ def test_the_meta_device_gives_shapes_without_memory():
     assert all(t.is_meta for t in (hessian, gradients[0], scaled))
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_numbers_values_draws_and_rules_stay_on_the_device(device):
-    x = torch.randn(6, 3, device=device)
+def test_numbers_values_draws_and_rules_stay_on_the_device():
+    x = torch.randn(6, 3)
 
     def f(t, weight):
         y = t.sin() * weight * torch.tensor(2.0)

@@ -275,11 +275,26 @@ def _kernels_built_as_written() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
+def _analyses_remembered() -> Iterator[None]:
+    """For each operation that it writes, Inductor rebuilds its one table of dtype rules, and has
+    SymPy intersect the same few ranges of values. That is a quarter of its time on a long graph.
+    """
+    from torch._inductor.dtype_propagation import DtypePropagationOpsHandler as Rules
+    from torch.utils._sympy.value_ranges import ValueRanges
+
+    with (
+        _replaced(Rules, "__init__", functools.cache(Rules.__init__)),
+        _replaced(ValueRanges, "tighten", functools.cache(ValueRanges.tighten)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def inductor_patched(
     header: Callable[[str, Callable[[Path], str]], str],
     kernel: Callable[[Path, Callable[[], None]], None],
 ) -> Iterator[None]:
-    """Inductor with the two corrections above, and with its built files in the caller's hands.
+    """Inductor with the three corrections above, and with its built files in the caller's hands.
 
     It would keep precompiled headers in its default folder, whoever owns that. Here it asks
     `header(description, build)`, where `build(folder)` gives the path. For a kernel that its folder
@@ -310,6 +325,7 @@ def inductor_patched(
     with (
         _outer_loops_in_parallel(),
         _kernels_built_as_written(),
+        _analyses_remembered(),
         _replaced(codecache, "_precompile_header", precompiled),
         _replaced(codecache, "_worker_compile_cpp", built),
         _replaced(codecache.CppPythonBindingsCodeCache, "cache", {}),

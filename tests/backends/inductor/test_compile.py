@@ -123,6 +123,17 @@ def test_a_fourth_derivative_is_not_written_out_again_in_every_loop(monkeypatch)
     assert 500 < lowered.value.args[0] < 5000  # Inductor's default gives 20,000
 
 
+def test_inductors_table_of_dtypes_is_built_once_for_a_program(monkeypatch, tmp_path):
+    x, built = randn(5), []
+    module = private.to_fx(lambda t: ((t.sin() * t + 1).cos() / 3,), (x,))
+    from torch._inductor.dtype_propagation import DtypePropagationOpsHandler as Rules
+
+    build = Rules.__init__
+    monkeypatch.setattr(Rules, "__init__", lambda rules: built.append(1) or build(rules))
+    assert_close(private.inductor_compile(module, [x], tmp_path)(x)[0], module(x)[0])
+    assert len(built) == 1
+
+
 def test_the_number_of_threads_may_change(threads, compilations):
     f, x, cores = jit(lambda x: x.sin().sum()), randn(1_000_000), os.cpu_count()
     for count in (cores, cores + 6, cores):
