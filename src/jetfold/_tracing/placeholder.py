@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 import torch
 
@@ -21,7 +21,7 @@ class _Node:
     def name(self) -> str:
         return "TracedBackward"
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
             raise AttributeError(name)
         remedy = "Use Tensor.register_hook, or a module's register_full_backward_hook."
@@ -103,16 +103,16 @@ class Placeholder(_torch.Wrapper):
         return trace.tensors[value].is_leaf if isinstance(step, Input) else step is ALIAS
 
     @property
-    def grad_fn(self) -> Any:
+    def grad_fn(self) -> object:
         return vars(self).get("context") or (None if self.is_leaf else _Node())
 
     @property
-    def grad(self) -> Any:
+    def grad(self) -> torch.Tensor | None:
         stand_ins = _torch.state.stand_ins
         return None if stand_ins is None else stand_ins.grad(self)
 
     @grad.setter
-    def grad(self, value: Any) -> None:
+    def grad(self, value: torch.Tensor | None) -> None:
         if value is not None:
             raise unsupported("setting .grad inside a transform", "Return the gradient instead.")
 
@@ -142,7 +142,7 @@ class Placeholder(_torch.Wrapper):
     def _has_value(self) -> bool:
         return self.ref.trace is _torch.state.trace and self.ref.trace.has_value(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         if self._has_value():
             return str(self.ref.trace.ask(self, repr))
         return f"traced_tensor(shape={list(self.shape)}, dtype={self.dtype})"
@@ -152,13 +152,13 @@ class Placeholder(_torch.Wrapper):
             return format(self.item(), spec)
         return repr(self)
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> object:
         return self.detach()
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> object:
         return self.detach().clone()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if self.ref.trace is not _torch.state.trace:
             raise escaped()
         value = self.ref.trace.value(self, "saving a tensor")

@@ -16,12 +16,12 @@ from jetfold._tracing.trace import Trace
 aten = torch.ops.aten
 
 
-def _written(op: Any) -> list[Any]:
+def _written(op: _torch.OpOverload) -> list[torch.Argument]:
     return [a for a in _torch.schema(op).arguments if a.alias_info and a.alias_info.is_write]
 
 
 @functools.cache
-def twin(op: Any) -> Any:
+def twin(op: _torch.OpOverload) -> _torch.OpOverload | None:
     """The overload that takes the same arguments but returns its results, if there is one."""
     name, written = op.overloadpacket.__name__, _written(op)
     outs = {argument.name for argument in written if argument.kwarg_only}
@@ -30,7 +30,7 @@ def twin(op: Any) -> Any:
             return None
         name = "__" + name[3:] if name.startswith("__i") else name[:-1]
 
-    def described(candidate: Any) -> list[str]:
+    def described(candidate: _torch.OpOverload) -> list[str]:
         skipped = outs | ({"dtype", "layout", "device", "pin_memory"} if outs else set())
         arguments = _torch.schema(candidate).arguments
         return [str(a.type) for a in arguments if not (a.kwarg_only and a.name in skipped)]
@@ -111,7 +111,7 @@ def assign(trace: Trace, target: Tensor, value: Tensor) -> None:
     write(trace, trace.ref(target), trace.value_of(value))
 
 
-def rebind(tensor: Tensor, ref: Ref, what: Any) -> None:
+def rebind(tensor: Tensor, ref: Ref, what: object) -> None:
     """Give a tensor another shape or other strides."""
     if not isinstance(tensor, Placeholder):
         raise unsupported(f"{what} on a tensor from outside the transform", "Use a view instead.")
@@ -119,7 +119,9 @@ def rebind(tensor: Tensor, ref: Ref, what: Any) -> None:
     tensor.ref = ref
 
 
-def mutate(trace: Trace, call: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def mutate(
+    trace: Trace, call: Any, op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]
+) -> Any:
     """`call(op, args, kwargs)` records an operation."""
     functional = twin(op)
     if functional is None:

@@ -110,7 +110,7 @@ def _as_strided_scatter(
 
 
 @decomposition(aten.resize_.default)
-def _resize(x: Tensor, shape: Shape, *, memory_format: Any) -> Tensor:
+def _resize(x: Tensor, shape: Shape, *, memory_format: torch.memory_format | None) -> Tensor:
     """Within its memory a tensor stays a view. Beyond that it moves, and gains zeros."""
     if shape == x.shape and memory_format is None:
         return x
@@ -133,7 +133,7 @@ def _resize(x: Tensor, shape: Shape, *, memory_format: Any) -> Tensor:
 
 
 @decomposition(aten.resize_as_.default)
-def _resize_as(x: Tensor, other: Tensor, *, memory_format: Any) -> Tensor:
+def _resize_as(x: Tensor, other: Tensor, *, memory_format: torch.memory_format | None) -> Tensor:
     return _resize(x, tuple(other.shape), memory_format=memory_format)
 
 

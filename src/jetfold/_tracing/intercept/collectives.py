@@ -6,7 +6,7 @@ mapped axes go last, because some collectives join or cut their tensors along th
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,9 @@ IN_PLACE = "c10d"
 FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd")
 """The namespaces of the collectives that return their results, and have derivatives."""
 
+Options = tuple[Any, ...]
+"""A functional collective's arguments after its tensor. The last is the group's name."""
+
 _POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 _SUMMING = ("allreduce_", "allreduce_coalesced_", "reduce_")
 _functional: Any = torch.ops._c10d_functional
@@ -41,7 +44,7 @@ def refuse_wrapper(range_name: str) -> None:
         raise unsupported(what, "Put the transform inside the forward of the wrapped module.")
 
 
-def in_place(trace: Trace, op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def in_place(trace: Trace, op: _torch.OpOverload, args: Any, kwargs: dict[str, object]) -> object:
     name = op.overloadpacket.__name__
     tensors = [x for x in _torch.tree_flatten(args)[0] if isinstance(x, Tensor)]
     targets = _torch.tree_flatten(args[0])[0] if name.endswith("_") else []
@@ -86,7 +89,7 @@ def _refuse_derivative(trace: Trace, op: _torch.OpOverload, tensors: Sequence[Te
         raise unsupported(f"a derivative through this use of {op}", remedy)
 
 
-def functional(trace: Trace, op: _torch.OpOverload, args: Any) -> Any:
+def functional(trace: Trace, op: _torch.OpOverload, args: Any) -> object:
     name = op.overloadpacket.__name__
     first, *options = args
     if name in ("wait_tensor", "_wrap_tensor_autograd"):  # every result has arrived already
@@ -102,7 +105,7 @@ def functional(trace: Trace, op: _torch.OpOverload, args: Any) -> Any:
     return _Linear.apply(name, tuple(options), first)  # type: ignore[no-untyped-call]
 
 
-_ADJOINTS: dict[str, Any] = {
+_ADJOINTS: dict[str, Callable[..., tuple[str, Options]]] = {
     "all_reduce": lambda how, group: ("all_reduce", (how, group)),
     "all_gather_into_tensor": lambda size, group: ("reduce_scatter_tensor", ("sum", size, group)),
     "reduce_scatter_tensor": lambda how, size, group: ("all_gather_into_tensor", (size, group)),
@@ -114,7 +117,7 @@ class _Linear(torch.autograd.Function):
     """A functional collective, as a linear map between the tensors of all ranks."""
 
     @staticmethod
-    def forward(name: str, options: tuple[Any, ...], x: Tensor) -> Tensor:
+    def forward(name: str, options: Options, x: Tensor) -> Tensor:
         op, trace = getattr(_functional, name).default, _torch.state.trace
         run = functools.partial(_run_and_wait, op, options)
         if trace is None:
@@ -123,7 +126,7 @@ class _Linear(torch.autograd.Function):
         return _from_real(trace, run(_to_real(trace, op, x, levels)), levels)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: Options, output: Tensor) -> None:
         ctx.operation, ctx.options = inputs[:2]
 
     @staticmethod
@@ -134,7 +137,7 @@ class _Linear(torch.autograd.Function):
         return None, None, _Linear.apply(*adjoint, gradient)  # type: ignore[no-untyped-call]
 
 
-def _run_and_wait(op: _torch.OpOverload, options: tuple[Any, ...], x: Tensor) -> Tensor:
+def _run_and_wait(op: _torch.OpOverload, options: Options, x: Tensor) -> Tensor:
     with _torch.Suspended():
         result: Tensor = _functional.wait_tensor(op(x, *options))
     return result

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,7 +40,7 @@ def _is_scalar(x: object) -> bool:
 
 
 @rule("mul", "__mul__", "__rmul__")
-def _mul(x: Any, other: Any) -> Any:
+def _mul(x: Tensor, other: Tensor) -> Tensor:
     if not is_sparse(x):
         x, other = other, x
     if _is_scalar(other):
@@ -55,7 +54,7 @@ def _mul(x: Any, other: Any) -> Any:
 
 
 @rule("div", "__truediv__")
-def _div(x: Tensor, other: Any) -> Any:
+def _div(x: Tensor, other: Tensor) -> Tensor:
     if not _is_scalar(other):
         return NotImplemented
     matrix = lift(x)
@@ -63,7 +62,7 @@ def _div(x: Tensor, other: Any) -> Any:
 
 
 @rule("pow", "__pow__")
-def _pow(x: Tensor, exponent: Any) -> Any:
+def _pow(x: Tensor, exponent: object) -> Tensor:
     if not isinstance(exponent, int | float) or exponent <= 0:
         return NotImplemented
     matrix = coalesced(x)
@@ -71,7 +70,7 @@ def _pow(x: Tensor, exponent: Any) -> Any:
 
 
 @rule("add", "__add__")
-def _add(x: Any, other: Any, *, alpha: Any = 1) -> Any:
+def _add(x: Tensor, other: Tensor, *, alpha: float = 1) -> Tensor:
     if _is_scalar(x) or _is_scalar(other) or x.shape != other.shape:
         return NotImplemented
     if not is_sparse(x) or not is_sparse(other):
@@ -91,7 +90,7 @@ rule("sum", torch.sparse.sum)(lambda x: lift(x).stored.sum())
 
 
 @rule("sparse_mask")
-def _sparse_mask(x: Tensor, mask: Tensor) -> Any:
+def _sparse_mask(x: Tensor, mask: Tensor) -> Tensor:
     if not is_sparse(mask) or x.shape != mask.shape:
         return NotImplemented
     matrix = lift(mask, differentiable=False)
@@ -99,7 +98,7 @@ def _sparse_mask(x: Tensor, mask: Tensor) -> Any:
 
 
 @rule(torch.sparse.softmax)
-def _softmax(x: Tensor, dim: int) -> Any:
+def _softmax(x: Tensor, dim: int) -> Tensor:
     """Over the stored entries: the others count as -inf."""
     matrix, dim = coalesced(x), range(x.ndim)[dim]
     others = [axis for axis in range(x.ndim) if axis != dim]

@@ -1,10 +1,12 @@
 """Rules that build a sparse tensor, take it apart, or change its layout."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from jetfold._kernels.sparse.pattern import ravel
 from jetfold._tracing.sparse.calls import Rule, constructor, rule
@@ -18,7 +20,11 @@ from jetfold._tracing.sparse.tensor import (
 
 
 def _parts(
-    indices: tuple[Any, ...], values: Any, dtype: Any, device: Any, requires_grad: bool
+    indices: tuple[object, ...],
+    values: object,
+    dtype: torch.dtype | None,
+    device: Device,
+    requires_grad: bool,
 ) -> tuple[tuple[Tensor, ...], Tensor]:
     stored = torch.as_tensor(values, dtype=dtype, device=device)
     if requires_grad and not stored.requires_grad:
@@ -28,16 +34,16 @@ def _parts(
 
 @constructor(torch.sparse_coo_tensor)
 def _coo(
-    indices: Any,
-    values: Any,
-    size: Any = None,
+    indices: object,
+    values: object,
+    size: Sequence[int] | None = None,
     *,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
     requires_grad: bool = False,
     check_invariants: bool | None = None,  # they are always checked, where the tensor is used
     is_coalesced: bool | None = None,
-) -> Any:
+) -> Tensor:
     (index,), stored = _parts((indices,), values, dtype, device, requires_grad)
     if index.ndim != 2 or len(index) < 2 or stored.shape != index.shape[1:]:
         return NotImplemented
@@ -48,7 +54,9 @@ def _coo(
     return TracedSparse(Structure((index.long(),), shape, coalesced=is_sorted), stored)
 
 
-def _compressed(transposed: bool, *indices: Any, values: Any, size: Any, **options: Any) -> Any:
+def _compressed(
+    transposed: bool, *indices: object, values: object, size: Sequence[int] | None, **options: Any
+) -> Tensor:
     (offsets, index), stored = _parts(indices, values, **options)
     if not index.ndim or stored.shape != index.shape or offsets.ndim != index.ndim:
         return NotImplemented
@@ -63,39 +71,39 @@ def _compressed(transposed: bool, *indices: Any, values: Any, size: Any, **optio
 
 @constructor(torch.sparse_csr_tensor)
 def _csr(
-    crow_indices: Any,
-    col_indices: Any,
-    values: Any,
-    size: Any = None,
+    crow_indices: object,
+    col_indices: object,
+    values: object,
+    size: Sequence[int] | None = None,
     *,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
     requires_grad: bool = False,
     check_invariants: bool | None = None,
-) -> Any:
+) -> Tensor:
     options = {"dtype": dtype, "device": device, "requires_grad": requires_grad}
     return _compressed(False, crow_indices, col_indices, values=values, size=size, **options)
 
 
 @constructor(torch.sparse_csc_tensor)
 def _csc(
-    ccol_indices: Any,
-    row_indices: Any,
-    values: Any,
-    size: Any = None,
+    ccol_indices: object,
+    row_indices: object,
+    values: object,
+    size: Sequence[int] | None = None,
     *,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
     requires_grad: bool = False,
     check_invariants: bool | None = None,
-) -> Any:
+) -> Tensor:
     options = {"dtype": dtype, "device": device, "requires_grad": requires_grad}
     return _compressed(True, ccol_indices, row_indices, values=values, size=size, **options)
 
 
 @constructor(Tensor.to_sparse, Tensor.to_sparse_coo)
 @rule(Tensor.to_sparse, Tensor.to_sparse_coo)
-def to_coo(x: Tensor) -> Any:
+def to_coo(x: Tensor) -> TracedSparse:
     if x.ndim < 2:
         return NotImplemented
     if not is_sparse(x):
@@ -111,7 +119,7 @@ def to_coo(x: Tensor) -> Any:
 
 @constructor(Tensor.to_sparse_csr)
 @rule(Tensor.to_sparse_csr)
-def to_csr(x: Tensor) -> Any:
+def to_csr(x: Tensor) -> Tensor:
     if x.layout is torch.sparse_csr:
         return x
     if x.ndim != 2:
@@ -142,18 +150,18 @@ def _values(x: Tensor) -> Tensor:
 
 
 @rule("_values")
-def _stored_values(x: Tensor) -> Any:
+def _stored_values(x: Tensor) -> Tensor:
     return lift(x, differentiable=False).stored.detach() if x.is_sparse else NotImplemented
 
 
 @rule("indices")
-def _indices(x: Tensor) -> Any:
+def _indices(x: Tensor) -> Tensor:
     _check_coalesced(x, "indices")
     return stored_indices(x)
 
 
 @rule("_indices")
-def stored_indices(x: Tensor) -> Any:
+def stored_indices(x: Tensor) -> Tensor:
     if not x.is_sparse:
         return NotImplemented
     structure = lift(x, differentiable=False).structure
@@ -184,7 +192,7 @@ def to_dense(x: Tensor) -> Tensor:
 
 
 @rule("transpose")
-def transpose(x: Tensor, dim0: int, dim1: int) -> Any:
+def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
     if {dim0 % x.ndim, dim1 % x.ndim} != {x.ndim - 2, x.ndim - 1}:
         return NotImplemented
     matrix = lift(x)
@@ -199,7 +207,7 @@ rule("t", Tensor.T.__get__)(  # type: ignore[attr-defined]
 
 
 @rule("to")
-def _to(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _to(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not is_sparse(x):
         return NotImplemented
     matrix = lift(x)

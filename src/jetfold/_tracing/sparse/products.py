@@ -1,7 +1,5 @@
 """The sparse products in a trace, and the rules for PyTorch's spellings of them."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -65,7 +63,7 @@ def _cast(x: Tensor) -> Tensor:
     return lift(x).with_values(autocast(lift(x).stored)) if is_sparse(x) else autocast(x)
 
 
-def _matmul(a: Tensor, b: Tensor, *ranks: int) -> Any:
+def _matmul(a: Tensor, b: Tensor, *ranks: int) -> Tensor:
     return _product(_cast(a), _cast(b)) if _mixed(a, b, *ranks) else NotImplemented
 
 
@@ -77,7 +75,7 @@ rule("mv")(lambda input, vec: _product(input, vec) if _mixed(input, vec, 2, 1) e
 
 
 @rule(torch.sparse.mm)
-def _sparse_mm(sparse: Tensor, dense: Tensor, reduce: str = "sum") -> Any:
+def _sparse_mm(sparse: Tensor, dense: Tensor, reduce: str = "sum") -> Tensor:
     if not _mixed(sparse, dense, 2, 2):
         return NotImplemented
     if reduce == "sum":
@@ -89,7 +87,9 @@ def _sparse_mm(sparse: Tensor, dense: Tensor, reduce: str = "sum") -> Any:
 
 
 @rule("addmv")
-def _addmv(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def _addmv(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: complex = 1, alpha: complex = 1
+) -> Tensor:
     if is_sparse(input) or not _mixed(mat1, mat2) or mat1.ndim != 2 or mat2.ndim > 2:
         return NotImplemented
     product = _product(mat1, mat2) * alpha
@@ -97,12 +97,14 @@ def _addmv(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: A
 
 
 @rule("addmm", torch.sparse.addmm)
-def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def _addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: complex = 1, alpha: complex = 1
+) -> Tensor:
     return _addmv(_cast(input), _cast(mat1), _cast(mat2), beta=beta, alpha=alpha)
 
 
 @rule(nn.functional.linear)
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _mixed(input, weight) or weight.ndim != 2 or is_sparse(bias):
         return NotImplemented
     product = _matmul(input, transpose(weight, 0, 1) if is_sparse(weight) else weight.t())
@@ -111,8 +113,14 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 @rule(torch.sparse.sampled_addmm)
 def _sampled_addmm(
-    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1, out: None = None
-) -> Any:
+    input: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    *,
+    beta: complex = 1,
+    alpha: complex = 1,
+    out: None = None,
+) -> Tensor:
     if out is not None or not is_sparse(input):
         return NotImplemented
     return sampled_addmm(input, mat1, mat2, beta=beta, alpha=alpha)

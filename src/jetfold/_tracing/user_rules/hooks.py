@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -50,7 +49,7 @@ class Hook(Retroactive):
 
     owned: bool
 
-    def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
+    def lower(self, operands: Sequence[Node], name: int) -> Sequence[Node]:
         x, owner, state, *captured = operands
         while self.owned and owner.op is not VARIABLE:  # behind its own hooks
             owner = owner.args[0] if owner.op is not CUSTOM else owner.args[1]
@@ -77,7 +76,9 @@ class Hook(Retroactive):
         return [result]
 
 
-def register_hook(trace: Trace, func: Any, tensor: Tensor, hook: Any) -> Any:
+def register_hook(
+    trace: Trace, func: Callable[..., object], tensor: Tensor, hook: Callable[[Tensor], object]
+) -> object:
     if not isinstance(tensor, Placeholder):
         return func(tensor, hook)
     if not tensor.requires_grad:
