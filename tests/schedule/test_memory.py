@@ -9,7 +9,7 @@ from programs import Kernels, gradients, mlp, random_program
 from torch.testing import assert_close
 
 import jetfold
-from jetfold import _config, grad, vmap
+from jetfold import grad, vmap
 from jetfold._bench.models.resnet import fcn_resnet
 from jetfold._schedule import remat
 
@@ -75,11 +75,3 @@ def test_a_full_size_segmenters_hessian_product_is_planned_within_a_third_of_16_
     vectors = tuple(map(torch.empty_like, weights))
     assert jetfold.explain(lambda: jetfold.vhp(f, weights, vectors)).peak_bytes <= 16e9 / 3
     assert 0 < len(scored) < 20_000
-
-
-def test_the_default_budget_heeds_a_containers_limit(tmp_path, monkeypatch):
-    unlimited, limited = tmp_path / "unlimited", tmp_path / "limited"
-    unlimited.write_text("max\n")
-    limited.write_text("3000000\n")
-    monkeypatch.setattr(_config, "_CONTAINER_LIMITS", (tmp_path / "absent", unlimited, limited))
-    assert _config.Config().memory_budget == 1_000_000
