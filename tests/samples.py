@@ -20,6 +20,7 @@ from jetfold._lowerings.random.gamma import GAMMA_SAMPLE, GAMMA_SLOPE
 from jetfold._planner.search import as_written
 from jetfold._primitives.sparse import POSITIONS
 from jetfold._rewrites.peephole import ADD_PRODUCT, ADD_SCALED
+from jetfold._rewrites.reassociation.gram import GRAM
 from jetfold._rewrites.vanishing import CHANGE, UNDEFINED
 from jetfold._tracing.tape import build
 
@@ -204,6 +205,7 @@ def _built():
     nodes += [RENORM(image, places, limit=0.3, order=2)]
     nodes += [UNCOUPLED_EIGH(image, x, image, image > 0.2)]
     nodes += [UNCOUPLED_SVD(image, image, x, image, image > 0.2, image > 0.4)]
+    nodes += [GRAM(p.reshape(image, (2, 1, 1, 3, 3)), p.unsqueeze(image, 1), symmetric=True)]
     nodes += [POSITIONS(p.unsqueeze(places, 1), shape=(3,))]
     for order in ("ptc", "pct", "ctp"):
         params = {"taps": (2,), "window": Window((1,), (0,), (1,)), "order": order}

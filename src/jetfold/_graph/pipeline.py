@@ -19,6 +19,7 @@ from jetfold._graph.verify import InvalidGraph, verify
 PASSES = {
     "expand_all": "carry out each transform, by the method that the planner gave it",
     "drop_variables": "merge what only the variables kept apart",
+    "reassociate": "regroup products, so that per-sample gradients stay factored",
     "sink_into_loops": "move the work after a mapped axis into its loop",
     "drop_markers": "forget `detach` and its kin, once no derivative is left to take",
     "cut": "turn each mapped axis that is too long for one tile into a loop",

@@ -1,0 +1,1 @@
+"""Products regrouped after batching, so that per-sample gradients stay factored."""
