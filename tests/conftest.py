@@ -77,6 +77,15 @@ def compilations(caplog):
 
 
 @pytest.fixture
+def compiled(monkeypatch):
+    """The graphs that `jit` would hand to the compiler. They run uncompiled."""
+    graphs = []
+    decline = lambda graph, *_: graphs.append(graph)
+    monkeypatch.setattr("jetfold._api.jit.compile_with_inductor", decline)
+    return graphs
+
+
+@pytest.fixture
 def without_inductor(monkeypatch):
     """`jit` runs the graph that it would hand to Inductor, one ATen operation at a time."""
     monkeypatch.setattr(private, "inductor_compile", lambda module, *_: module)

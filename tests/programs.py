@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import jetfold
-from jetfold._api.jit import trace_call
+from jetfold._api.inspection import trace_call
 from jetfold._caches.programs import new_trace
 from jetfold._planner.search import Plan, plan
 from jetfold._runtime.executable import Call
@@ -107,7 +107,7 @@ def navier_stokes(f):
 
 def every_plan(f, *args, only=None):
     """The results of each candidate that the planner considers, by name, and the winner's name."""
-    job = trace_call(f, args, {}, new_trace())[0].job
+    job = trace_call(f, args, new_trace())[0].job
     staged = build(job.tape, job.numbers)
     found = plan(staged, assumable(staged, job.tensors))
     results = {

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import jetfold
 from jetfold import _primitives as p
-from jetfold._api.jit import trace_call
+from jetfold._api.inspection import trace_call
 from jetfold._autodiff.batching import batch
 from jetfold._caches.programs import new_trace
 from jetfold._graph import LEAF, Type, ancestors, leaf
@@ -177,7 +177,7 @@ def _with_gradient(f):
 
 
 def _traced(f, x):
-    job = trace_call(_with_gradient(f), (x,), {}, new_trace())[0].job
+    job = trace_call(_with_gradient(f), (x,), new_trace())[0].job
     graph = build(job.tape, job.numbers)
     return as_written(graph.outputs), dict(zip(graph.inputs, job.tensors, strict=True))
 

@@ -19,7 +19,7 @@ hessian_diagonal(f, argnums=0, has_aux=False)
 hvp(f, primals, tangents)
 jacfwd(func, argnums=0, has_aux=False, *, randomness='error', chunk_size=None)
 jacrev(func, argnums=0, *, has_aux=False, chunk_size=None, _preallocate_and_copy=False)
-jit(f)
+jit(f, *, retrace=False)
 jvp(func, primals, tangents, *, strict=False, has_aux=False)
 laplacian(f, argnums=0, has_aux=False)
 linearize(func, *primals)
@@ -33,7 +33,7 @@ sparse.sddmm(pattern, mat1, mat2)
 sparse.spmm(pattern, values, dense)
 """.strip().splitlines()
 HELPERS = ["functional_call", "replace_all_batch_norm_modules_", "stack_module_state"]
-OTHERS = ["FallbackWarning", "UnsupportedError", "config", "sparse"]
+OTHERS = ["FallbackWarning", "RetraceWarning", "UnsupportedError", "config", "sparse"]
 FUNCTIONS = [line.partition("(")[0] for line in SIGNATURES]
 
 

@@ -251,12 +251,16 @@ def test_the_stored_parts_of_an_uncoalesced_tensor():
 
 def test_a_modules_tables_are_its_own():
     module = nn.Sequential(nn.BatchNorm1d(2))
-    parameters, buffers, _, attributes = _torch.module_tables(module[0])
+    parameters, buffers, _ = (vars(module[0])[name] for name in _torch.MODULE_TABLES)
     assert parameters["weight"] is module[0].weight and "running_mean" in buffers
-    assert attributes["training"] and _torch.module_tables(module)[2]["0"] is module[0]
-    module.register_forward_hook(print)
-    module.register_full_backward_pre_hook(print)
-    assert sum(map(len, _torch.module_hooks(module))) == 2
+    assert vars(module)[_torch.MODULE_TABLES[2]]["0"] is module[0]
+
+
+def test_operators_are_pure_and_a_generators_methods_are_not():
+    pure = (torch.sin, torch.ones(1).add, nn.functional.gelu, torch.linalg.solve, torch.fft.fft)
+    assert all(map(_torch.is_pure_call, pure))
+    assert _torch.is_pure_call(torch.default_generator.manual_seed) is False
+    assert _torch.is_pure_call(len) is None
 
 
 @pytest.mark.parametrize("fake", [True, False])

@@ -22,13 +22,14 @@ with _collector.paused():
     )
     from jetfold._api.redirects import install as _install
     from jetfold._config import config
-    from jetfold._errors import FallbackWarning, UnsupportedError
+    from jetfold._errors import FallbackWarning, RetraceWarning, UnsupportedError
     from jetfold._products.matmul import matmul
 
 _install()
 
 __all__ = [
     "FallbackWarning",
+    "RetraceWarning",
     "UnsupportedError",
     "config",
     "divergence",

@@ -18,6 +18,10 @@ class FallbackWarning(UserWarning):
     """An operation has no jetfold rule, so it runs on PyTorch's reverse formula and a loop."""
 
 
+class RetraceWarning(UserWarning):
+    """`jit` has had to run a function's Python for several calls in a row."""
+
+
 class UnsupportedError(NotImplementedError):
     """The function does something that jetfold cannot transform."""
 

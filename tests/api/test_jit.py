@@ -1,6 +1,5 @@
-"""What `jit` notices and what it freezes. The compiled code has its tests in `runtime`."""
+"""What `jit` notices, and how often it records. Compiled code has its tests in `backends`."""
 
-import importlib
 import threading
 import types
 
@@ -8,6 +7,7 @@ import pytest
 import torch
 from oracles import randn
 from programs import mlp
+from replaying import Counted
 from torch import nn
 from torch.distributions import Normal
 from torch.testing import assert_close
@@ -18,39 +18,7 @@ from jetfold import grad, hessian, jit, vmap
 SCALE = 2.0
 
 
-@pytest.fixture(autouse=True)
-def compiled(monkeypatch):
-    """The graphs that would go to Inductor. They run uncompiled."""
-    graphs = []
-    decline = lambda graph, *_: graphs.append(graph)
-    monkeypatch.setattr(
-        importlib.import_module("jetfold._api.jit"), "compile_with_inductor", decline
-    )
-    return graphs
-
-
-class Counted:
-    """`jit` of a function, held against the function at each call."""
-
-    def __init__(self, f):
-        self.f, self.count = f, iter(range(1000))
-        count = self.count
-
-        def counting(*args, **kwargs):
-            next(count)
-            return f(*args, **kwargs)
-
-        self.jitted = jit(counting)
-
-    def __call__(self, *args, **kwargs):
-        result, expected = self.jitted(*args, **kwargs), self.f(*args, **kwargs)
-        assert_close(result, expected)
-        assert result.requires_grad == expected.requires_grad
-        return result
-
-    @property
-    def traces(self):
-        return 1000 - self.count.__length_hint__()
+pytestmark = pytest.mark.usefixtures("compiled")
 
 
 def laplacian_loss(net):
@@ -233,12 +201,11 @@ def test_random_numbers_follow_the_eager_stream():
     assert not torch.equal(*results[1][:2])
 
 
-def test_a_branch_on_a_value_names_its_line():
-    def f(x):
-        return x if x.sum() > 0 else -x
-
-    with pytest.raises(RuntimeError, match=rf"test_jit.py:{f.__code__.co_firstlineno + 1}"):
-        jit(f)(randn(3))
+def test_a_branch_on_a_value_is_taken_afresh_and_compiled_once_for_each_side(compiled):
+    f = Counted(lambda x: x.sin() if x.sum() > 0 else -x)
+    for sign in (1, -1, 1, -1):
+        f(sign * torch.ones(3))
+    assert (f.traces, len(compiled)) == (4, 2)
 
 
 def test_distributions_check_their_arguments_on_every_call():

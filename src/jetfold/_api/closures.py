@@ -24,7 +24,7 @@ from jetfold._runtime.program import Program
 from jetfold._schedule.order import nbytes
 from jetfold._tracing import tape
 from jetfold._tracing.placeholder import escaped, placeholder
-from jetfold._tracing.session import Session, unflatten
+from jetfold._tracing.session import Session, protected, unflatten
 from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.trace import Trace
 
@@ -116,7 +116,7 @@ def _outermost(
 
     session = Session(new_trace(), run)
     program, numbers = program_for(session.job)
-    tensors = [*session.protected(session.job.tensors, session.targets, always=True), *numbers]
+    tensors = [*protected(session.job.tensors, session.targets, always=True), *numbers]
     key = (len(primals), len(found[0].outputs), reverse)
     versions, call = [_torch.version(x) for x in tensors], Call(None, session.job.chunk)
     tracked = any(x.requires_grad for x in tensors)

@@ -48,7 +48,7 @@ def explain(f: Function, *args: Any, stages: bool = False) -> Explanation:
 
     With `stages`, it first prints the graph as traced, and after each pass.
     """
-    _, job, staged, _, fallbacks = inspect_call("explain", f, args, once=False)
+    _, job, staged, _, fallbacks = inspect_call(f, args)
     staged = first_graph(staged, job.tensors)
     with pipeline.recording() as log:
         found = plan(staged, assumable(staged, job.tensors))

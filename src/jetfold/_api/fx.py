@@ -7,7 +7,7 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._api.arguments import Function, wraps
-from jetfold._api.inspection import inspect_call
+from jetfold._api.inspection import export_call
 from jetfold._backends.inductor import private
 from jetfold._backends.python import Code
 from jetfold._errors import UnsupportedError, unsupported
@@ -32,7 +32,7 @@ def make_fx(f: Function, tracing_mode: str = "real") -> Function:
 
     @wraps(f)
     def to_module(*args: Any) -> torch.fx.GraphModule:
-        session, job, staged, count, _ = inspect_call("make_fx", f, args, once=True)
+        session, job, staged, count, _ = export_call(f, args)
         if sparse.trees.holds_sparse(_torch.tree_flatten(args)[0]) or (
             type(session.spec) is sparse.trees.SparseSpec
         ):
@@ -47,8 +47,8 @@ def make_fx(f: Function, tracing_mode: str = "real") -> Function:
         def program(*given: Any) -> Any:
             tensors = [x for x in _torch.tree_flatten(given)[0] if isinstance(x, Tensor)]
             tensors += job.tensors[count:]
-            for i, sampler in session.draws:
-                tensors[i] = sampler()
+            for draw in session.notes.draws:
+                tensors[session.inputs.index(draw.value)] = draw.sample([])
             results, leaves = iter(code.function(None, *tensors)), list(session.leaves)
             for i in session.slots:
                 leaves[i] = next(results)

@@ -12,7 +12,7 @@ from jetfold import _collector, _torch
 from jetfold._config import config
 from jetfold._runtime.executable import Call, Compiler
 from jetfold._runtime.program import Program, compile_graph
-from jetfold._tracing.session import Session
+from jetfold._tracing.session import Session, protected
 from jetfold._tracing.tape import Job, build
 from jetfold._tracing.trace import Trace
 
@@ -88,18 +88,24 @@ def held_program(job: Job, compiler: Compiler | None = None) -> Program | None:
         return None if family is None else family.programs.get(family.constants(job.numbers))
 
 
-def run(job: Job) -> list[Tensor]:
+def prepared(job: Job, compiler: Compiler | None = None) -> Callable[[list[Tensor]], list[Tensor]]:
+    """A job as a function of other tensors like its own. It does not hold those."""
+    program, numbers = program_for(job, compiler)
+    call = Call(job.size, job.chunk)
+    return lambda tensors: program(tensors + numbers, call)
+
+
+def run(job: Job, compiler: Compiler | None = None) -> list[Tensor]:
     with _collector.paused() if len(job.tape.entries) > _LONG_TAPE else contextlib.nullcontext():
-        program, numbers = program_for(job)
-        return program([*job.tensors, *numbers], Call(job.size, job.chunk))
+        return prepared(job, compiler)(job.tensors)
 
 
 def run_only(job: Job, outputs: tuple[int, ...]) -> list[Tensor]:
     return run(job._replace(tape=job.tape._replace(outputs=outputs))) if outputs else []
 
 
-def new_trace(once: str | None = None) -> Trace:
-    return Trace(run, once)
+def new_trace(exported: bool = False, replayable: bool = False) -> Trace:
+    return Trace(run, exported, replayable)
 
 
 @_torch.hidden_from_dynamo
@@ -108,15 +114,15 @@ def traced(body: Callable[[Trace], Any]) -> Any:
     trace = _torch.state.trace
     if trace is not None:
         return body(trace)
-    session = Session(trace := new_trace(), body)
-    if trace.differentiable and not torch.is_grad_enabled():  # the function has used `enable_grad`
+    return finish(Session(new_trace(), body))
+
+
+def finish(session: Session, compiler: Compiler | None = None) -> Any:
+    """Run a session's program, and give its results."""
+    if session.tracked and not torch.is_grad_enabled():
         with torch.enable_grad():
-            return _finish(session)
-    return _finish(session)
-
-
-def _finish(session: Session) -> Any:
+            return finish(session, compiler)
     job = session.job
     if session.targets:
-        job = job._replace(tensors=session.protected(job.tensors, session.targets))
-    return session.finish(run(job), session.targets)
+        job = job._replace(tensors=protected(job.tensors, session.targets))
+    return session.finish(run(job, compiler), session.targets)

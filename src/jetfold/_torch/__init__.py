@@ -1,8 +1,8 @@
 """All access to PyTorch's private interfaces. `tests/test_torch.py` checks each assumption."""
 
 from jetfold._torch.autograd import *  # noqa: F403
+from jetfold._torch.calls import *  # noqa: F403
 from jetfold._torch.modes import *  # noqa: F403
-from jetfold._torch.modules import *  # noqa: F403
 from jetfold._torch.onednn import *  # noqa: F403
 from jetfold._torch.operators import *  # noqa: F403
 from jetfold._torch.patches import *  # noqa: F403

@@ -63,6 +63,10 @@ def become(wrapper: torch.Tensor, tensor: torch.Tensor) -> None:
     _swap(wrapper, tensor)
 
 
+def is_marked_parameter(wrapper: torch.Tensor) -> bool:
+    return "_is_param" in vars(wrapper)
+
+
 def unmark_parameter(wrapper: torch.Tensor) -> bool:
     """Remove the mark that `nn.Parameter(wrapper)` leaves, and say whether it was there."""
     return bool(vars(wrapper).pop("_is_param", False))

@@ -12,15 +12,15 @@ from jetfold._tracing.placeholder import Placeholder, placeholder
 from jetfold._tracing.trace import Level, Trace
 
 
-def sample(trace: Trace, level: Level, stacked: Tensor) -> Placeholder:
+def sample(trace: Trace, level: Level, batch: Tensor) -> Placeholder:
     """One sample along the first axis."""
     with _torch.Unobserved():
-        whole = stacked.ref.meta if type(stacked) is Placeholder else tape.meta_of(stacked)
+        whole = batch.ref.meta if type(batch) is Placeholder else tape.meta_of(batch)
         meta = tape.dense(whole.type.with_shape(whole.shape[1:]), whole.strides[1:])
         if level.at_run_time:
-            ref = trace.input(stacked, tape.EXTERNAL | level.bit, meta)
+            ref = trace.input(batch, tape.EXTERNAL | level.bit, meta)
         else:
-            value = trace.value_of(stacked)
+            value = trace.value_of(batch)
             value = trace.record(tape.SAMPLE, (value,), trace.flags[value] | level.bit)
             ref = Ref(trace, value, meta)
     level.sources.append(ref.value)
@@ -40,14 +40,19 @@ def stack(trace: Trace, level: Level, values: Sequence[int]) -> list[int]:
     return list(range(first, first + len(values)))
 
 
-def physical(trace: Trace, tensor: Tensor, levels: Sequence[Level], what: str) -> Tensor:
-    """A tensor's real values, with a leading axis for each of some open `vmap`s."""
+def stacked(trace: Trace, tensor: Tensor, levels: Sequence[Level]) -> int:
+    """A tensor's value, with a leading axis for each of some open `vmap`s."""
     value = trace.value_of(tensor)
     for level in reversed(levels):
         if level.draws is not None:
             level.draws.finish()
         (value,) = stack(trace, level, [value])
-    return trace.evaluate(value, what)
+    return value
+
+
+def physical(trace: Trace, tensor: Tensor, levels: Sequence[Level], what: str) -> Tensor:
+    """The real values of `stacked`."""
+    return trace.evaluate(stacked(trace, tensor, levels), what)
 
 
 def from_physical(trace: Trace, tensor: Tensor, levels: Sequence[Level]) -> Tensor:

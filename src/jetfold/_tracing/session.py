@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from jetfold._errors import unsupported
 from jetfold._tracing import sparse, subclasses
 from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.placeholder import Placeholder
+from jetfold._tracing.signature import Signature
 from jetfold._tracing.tape import ALIAS, EXTERNAL, FAILURES, Job, Tape, dense
 from jetfold._tracing.trace import Trace, index_lowerings
 
@@ -63,7 +66,7 @@ class Session:
             ):
                 outputs = self._results(trace, body(trace))
             self._conclude(trace, outputs)
-        except Exception:
+        except BaseException:
             with contextlib.suppress(Exception):
                 self._salvage(trace)
             raise
@@ -78,7 +81,7 @@ class Session:
         self.slots = [
             i
             for i, x in enumerate(self.leaves)
-            if isinstance(x, Placeholder) or (trace.once and isinstance(x, Tensor))
+            if isinstance(x, Placeholder) or (trace.exported and isinstance(x, Tensor))
         ]
         outputs = [trace.value_of(self.leaves[i]) for i in self.slots]
         for i in self.slots:
@@ -89,12 +92,7 @@ class Session:
         trace.reclaim()
         self.targets = list(trace.outside.mutated.values())
         outputs += [ref.value for ref in trace.outside.mutated]
-        self.errors = [error for _, error in trace.checks]
-        checks = tuple(value for value, _ in trace.checks)
-        remote = checks and not all(x.is_cpu for x in trace.tensors.values())  # each read waits
-        together = remote or (trace.once == "jit" and len(checks) > 1)
-        self.checked_together = together and trace.once != "make_fx"
-        outputs += [trace.record(FAILURES, checks, 0)] if self.checked_together else checks
+        outputs += self._checks(trace)
         live = [x for reference in trace.issued if (x := reference()) is not None]
         live = [x for x in live if not trace.flags[x.ref.value] & trace.closed]
         holders = {x.ref: x for x in live}
@@ -105,73 +103,112 @@ class Session:
         self.escaped_sparse = trace.issued_sparse
         self.sparse_inputs = list(trace.sparse_inputs.values())
         self.job = self._job(trace, outputs)
-        places = {value: i for i, value in enumerate(trace.tensors)} if trace.once else {}
-        self.draws = [(places[v], sampler) for v, sampler in trace.draws if trace.once]
-        self.literals = {i for v, i in places.items() if not trace.flags[v] & EXTERNAL}
+        self.inputs, self.notes = list(trace.tensors), trace.replay
+        """The value of each of the job's tensors."""
+        self.tracked = trace.differentiable and not torch.is_grad_enabled()
+        """The call is made under `no_grad`, but the function has used `enable_grad`."""
+
+    def _checks(self, trace: Trace) -> list[int]:
+        """The outputs that tell whether the checks held, and how each assumption turned out."""
+        self.errors = [error for _, error in trace.checks]
+        expected = [(value, True) for value, _ in trace.checks] + trace.replay.assumed
+        self.verdicts = [not verdict for _, verdict in expected]
+        """For each condition, whether some entry of it should be false."""
+        conditions = tuple(value for value, _ in expected)
+        remote = conditions and not all(x.is_cpu for x in trace.tensors.values())  # each read waits
+        self.checked_together = (
+            bool(conditions and (trace.replayable or remote)) and not trace.exported
+        )
+        return [trace.record(FAILURES, conditions, 0)] if self.checked_together else [*conditions]
 
     def _salvage(self, trace: Trace) -> None:
         """The function failed. Its writes so far still happen, and what it cached stays usable."""
         trace.checks.clear()
-        if trace.once:
+        trace.replay.assumed.clear()
+        if trace.exported:
             trace.outside.mutated.clear()
         self._conclude(trace, self._results(trace, ()))
-        job = self.job._replace(tensors=self.protected(self.job.tensors, self.targets))
+        job = self.job._replace(tensors=protected(self.job.tensors, self.targets))
         self.finish(trace.run(job) if job.tape.outputs else [], self.targets)
 
     def _job(self, trace: Trace, outputs: list[int]) -> Job:
-        known = () if trace.once else tuple(sorted(trace.values.heavy))
+        # A replay has no values from the recording, so its program must not count on them.
+        whole = trace.exported or (trace.replayable and not trace.replay.has_read)
+        known = () if whole else tuple(sorted(trace.values.heavy))
         tensors = [*trace.tensors.values(), *(trace.values.computed[value] for value in known)]
         tape = Tape(tuple(trace.entries), tuple(outputs), known)
         return Job(tape, tensors, tuple(trace.numbers.values()), trace.size, trace.chunk)
-
-    def protected(
-        self, tensors: list[Tensor], targets: Sequence[Tensor], always: bool = False
-    ) -> list[Tensor]:
-        """The inputs, with copies of those about to change, which a backward pass may yet read."""
-        if not targets or not (always or torch.is_grad_enabled()):
-            return tensors
-        changing = {_torch.storage_id(target) for target in targets}
-        return [x.clone() if _torch.storage_id(x) in changing else x for x in tensors]
 
     def finish(self, results: Sequence[Tensor], targets: Sequence[Tensor]) -> Any:
         leaves, remaining = list(self.leaves), iter(results)
         for i in self.slots:
             leaves[i] = subclasses.with_subclass(next(remaining), leaves[i])
-        if len(results) > len(self.slots):
-            updates = [next(remaining) for _ in targets]
-            if self.checked_together:
-                failures = next(remaining).tolist()
-            else:
-                verdicts = [next(remaining) for _ in self.errors]
-                failures = [not (x.is_meta or x.all()) for x in verdicts]
-            if True in failures:
-                error = self.errors[failures.index(True)]
-                raise type(error)(*error.args)
-            for target, update in zip(targets, updates, strict=True):
-                tracked = not (target.is_leaf and target.requires_grad)
-                with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
-                    target.copy_(update)
+        updates = [next(remaining) for _ in targets]
+        failures: list[bool] = []
+        if self.checked_together:
+            flags = next(remaining)
+            failures = flags.tolist()[: len(self.errors)] if self.errors else []
+        elif self.errors:
+            failures = [not (x.is_meta or x.all()) for x in islice(remaining, len(self.errors))]
+        if targets and True not in failures:
+            write_back(targets, updates)
         if self.escaped or self.aliases or self.escaped_sparse:
             self.release_escaped(list(remaining))
+        if True in failures:
+            error = self.errors[failures.index(True)]
+            raise type(error)(*error.args)
         return unflatten(leaves, self.spec)
+
+    def drop_unused(self) -> list[int]:
+        """Let go of the placeholders that only this session holds, and give the others' places."""
+        aliases = [(weakref.ref(x), base, views) for x, base, views in self.aliases]
+        self.aliases = []
+        self.aliases = [(x, base, views) for r, base, views in aliases if (x := r()) is not None]
+        del aliases
+        escaped = list(map(weakref.ref, self.escaped))
+        self.escaped = []
+        self.escaped = [x for ref in escaped if (x := ref()) is not None]
+        return [i for i, ref in enumerate(escaped) if ref() is not None]
 
     def release_escaped(self, values: Sequence[Tensor]) -> None:
         """Turn the placeholders that the function left behind into ordinary tensors."""
         for tensor, value in zip(self.escaped, values, strict=True):
             _turn_into(tensor, value)
         for tensor, base, views in self.aliases:
-            for _, step, index, tracked in views:
-                with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
-                    base = step.unpack(step.application.run([base]))[index]
-            _turn_into(tensor, base)
+            _turn_into(tensor, follow(base, views))
         self.escaped, self.aliases = [], []
         while self.escaped_sparse:
             if (matrix := self.escaped_sparse.pop()()) is not None:
                 matrix.settle()
 
-    def forget(self) -> None:
-        """Keep only what `finish` needs for later calls."""
-        del self.job, self.targets
+
+def protected(
+    tensors: list[Tensor], targets: Sequence[Tensor], always: bool = False
+) -> list[Tensor]:
+    """The inputs, with copies of those about to change, which a backward pass may yet read."""
+    if not targets or not (always or torch.is_grad_enabled()):
+        return tensors
+    changing = {_torch.storage_id(target) for target in targets}
+    return [x.clone() if _torch.storage_id(x) in changing else x for x in tensors]
+
+
+def write_back(targets: Sequence[Tensor], updates: Sequence[Tensor]) -> None:
+    for target, update in zip(targets, updates, strict=True):
+        tracked = not (target.is_leaf and target.requires_grad)
+        with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+            target.copy_(update)
+
+
+View = tuple[Signature, int, bool]
+"""A step, which of its results, and whether gradients were on."""
+
+
+def follow(base: Tensor, views: Sequence[View]) -> Tensor:
+    """Take a chain of recorded views of a real tensor."""
+    for step, index, tracked in views:
+        with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+            base = step.unpack(step.application.run([base]))[index]
+    return base
 
 
 def _turn_into(tensor: Placeholder, value: Tensor) -> None:
@@ -188,15 +225,15 @@ def _turn_into(tensor: Placeholder, value: Tensor) -> None:
 
 def _base_of(
     trace: Trace, ref: Ref, holders: dict[Ref, Placeholder]
-) -> tuple[Tensor, list[Any]] | None:
+) -> tuple[Tensor, list[View]] | None:
     """The tensor whose memory a placeholder shares after the call, and the views between them."""
-    views: list[Any] = []
+    views: list[View] = []
     while ref.root is not None:
-        if ref.place or trace.once:
+        if ref.place or trace.exported:
             return None
-        views.insert(0, ref.origin)
+        views.insert(0, ref.origin[1:])
         ref = ref.origin[0]
-    if (tensor := trace.outside.originals.get(ref)) is not None and not trace.once:
+    if (tensor := trace.outside.originals.get(ref)) is not None and not trace.exported:
         return tensor, views
     value = ref.value
     while (entry := trace.values.producer(value)[0])[0] is ALIAS:

@@ -81,7 +81,12 @@ def subclass_of(tensor: Tensor) -> Subclass | None:
     cls = type(tensor)
     if cls in _PLAIN or not (isinstance(tensor, Placeholder) or _torch.has_plain_kernels(cls)):
         return None
-    return Subclass(_users(cls), {k: x for k, x in vars(tensor).items() if k not in _TRACERS_OWN})
+    return Subclass(_users(cls), attributes_of(tensor))
+
+
+def attributes_of(tensor: Tensor) -> dict[str, object]:
+    """Those that the user's code has set."""
+    return {name: x for name, x in vars(tensor).items() if name not in _TRACERS_OWN}
 
 
 def with_subclass(fresh: Tensor, subclass: Subclass | None) -> Tensor:

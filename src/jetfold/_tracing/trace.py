@@ -46,9 +46,14 @@ class Level:
 
 
 class Trace:
-    def __init__(self, run: Callable[[Job], list[Tensor]], once: str | None = None) -> None:
-        """`once` names the caller if the tape will be replayed without tracing again."""
-        self.run, self.once = run, once
+    def __init__(
+        self, run: Callable[[Job], list[Tensor]], exported: bool = False, replayable: bool = False
+    ) -> None:
+        """An `exported` tape will run without the function whatever happens, so it has no values.
+
+        A `replayable` one may, if what `replay` has noted allows it.
+        """
+        self.run, self.exported, self.replayable = run, exported, replayable
         self.entries: list[Entry] = []
         self.flags: list[int] = []
         self.tensors: dict[int, Tensor] = {}
@@ -60,7 +65,6 @@ class Trace:
         self.issued_sparse: list[weakref.ref[Any]] = []
         self.sparse_inputs: dict[tuple[int, bool], Any] = {}
         self.checks: list[tuple[int, Exception]] = []
-        self.draws: list[tuple[int, Callable[[], Tensor]]] = []
         self.replay = Replayable()
         self.fallbacks: list[str] = []
         self.levels: list[Level] = []
@@ -83,13 +87,14 @@ class Trace:
     def release(self) -> None:
         """Drop the user's tensors now, and not when the cycles through this trace are collected."""
         self.tensors.clear()
-        self.entries, self.issued, self.draws, self.loans = [], [], [], []
+        self.entries, self.issued, self.loans = [], [], []
+        self.replay = Replayable()
         self.sparse_inputs = {}
         del self.values, self.outside
 
     def unrepeatable(self, cause: str) -> None:
         """The function did something that its tape will not do again, so `jit` must not replay."""
-        if self.once and self.replay.obstacle is None:
+        if self.replayable and self.replay.obstacle is None:
             self.replay.obstacle = f"{cause} (at {user_line()})"
 
     # The tape
@@ -311,7 +316,12 @@ class Trace:
 
     def has_value(self, tensor: Tensor) -> bool:
         flags = self.flags[self.read(self.ref(tensor))]
-        return not flags & (self.mapping | self.closed | (EXTERNAL if self.once else 0))
+        return not flags & (self.mapping | self.closed | EXTERNAL * self.exported)
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        """Whether Python may read a tensor at no loss. If not, prefer a form without values."""
+        changes = self.replayable and self.flags[self.read(self.ref(tensor))] & EXTERNAL
+        return not changes and self.has_value(tensor)
 
     def value(self, tensor: Tensor, what: str = _READING) -> Tensor:
         """The real values of a tensor that no `vmap` maps. Do not change them."""
@@ -320,7 +330,8 @@ class Trace:
     def ask(self, tensor: Tensor, question: Callable[[Tensor], Any]) -> Any:
         """What a function, which is not recorded, gives for a tensor's real values."""
         value = self._unmapped(tensor, _READING)
-        self._check_readable(value, _READING)
+        self.check_readable(value, _READING)
+        self._note_read(value)
         return self.values.read(value, question)
 
     def _unmapped(self, tensor: Tensor, what: str) -> int:
@@ -334,21 +345,41 @@ class Trace:
         return value
 
     def evaluate(self, value: int, what: str) -> Tensor:
-        self._check_readable(value, what)
+        self.check_readable(value, what)
+        self._note_read(value)
         return self.values.of(value)
 
-    def _check_readable(self, value: int, what: str) -> None:
-        if self.once and self.flags[value] & EXTERNAL:
-            remedy = f"Use torch.where, or move this line out of {self.once}."
-            raise unsupported(f"{what} under {self.once}, which traces only once", remedy)
+    def check_readable(self, value: int, what: str) -> None:
+        if self.exported and self.flags[value] & EXTERNAL:
+            remedy = "Use torch.where, or move this line out of make_fx."
+            raise unsupported(f"{what} under make_fx, which traces only once", remedy)
         if self.flags[value] & self.linear:
             what = "forward mode through a backward rule that reads its gradient's values"
             raise unsupported(what, "Give the Function a jvp, or use reverse mode.")
 
+    def _note_read(self, value: int) -> None:
+        if self.flags[value] & EXTERNAL:
+            self.replay.has_read = True
+            self.unrepeatable("it reads a tensor's value")
+
+    def assume(self, condition: Tensor) -> bool:
+        """Whether all entries are true, for a branch that nearly always goes one way.
+
+        Unlike another read it allows a replay, which checks afterwards that it went the same way.
+        """
+        value = self._unmapped(condition, _READING)
+        self.check_readable(value, _READING)
+        verdict: bool = self.values.read(
+            value, lambda x: x.is_meta or bool(x.all() if x.ndim else x)
+        )
+        if self.replayable and self.flags[value] & EXTERNAL:
+            self.replay.assumed.append((value, verdict))
+        return verdict
+
     def require(self, condition: Tensor, error: Exception) -> None:
         if not self.has_value(condition):
             self.checks.append((self.value_of(condition), error))
-        elif not self.ask(condition, lambda value: value.is_meta or bool(value.all())):
+        elif not self.assume(condition):
             raise error
 
     # Levels

@@ -145,7 +145,7 @@ def _index_put_by_mask(
         check_mask(x, mask, before)
         if values.ndim <= after or values.shape[-1 - after] == 1:
             return NotImplemented
-        if not _torch.state.trace.has_value(mask):  # the values say how many entries are true
+        if not _torch.state.trace.is_constant(mask):  # the values say how many entries are true
             count = values.shape[-1 - after]
             message = f"shape mismatch: the mask must select {count} entries, one for each value"
             require((mask != 0).sum() == count, RuntimeError(message))

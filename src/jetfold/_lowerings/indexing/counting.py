@@ -62,16 +62,18 @@ _register_unique(aten.unique_dim_consecutive.default, 1, 0)
 
 @decomposition(aten.bincount.default)
 def _bincount(x: Tensor, weights: Tensor | None, minlength: int) -> Computed:
-    """Under `vmap` or `jit`, `minlength` is the size, and a larger entry raises."""
+    """Under `vmap`, `minlength` is the size, and a larger entry raises."""
     trace = _torch.state.trace
-    if trace.has_value(x) or not minlength:
+    fits = (x >= 0) & (x < minlength)
+    if not minlength or trace.is_constant(x) or (trace.has_value(x) and not trace.assume(fits)):
         if weights is None:
             return NotImplemented
         size = len(torch.bincount(x, minlength=minlength))
     else:
         size = minlength
-        message = "bincount: under vmap or jit, every entry must lie between 0 and minlength - 1"
-        require((x >= 0) & (x < size), RuntimeError(message))
+        message = "bincount: under vmap, every entry must lie between 0 and minlength - 1"
+        require(fits, RuntimeError(message))
+        x = x.clamp(0, size - 1)  # the check is read only after the program has run
     if x.ndim != 1 or x.is_floating_point() or (weights is not None and weights.shape != x.shape):
         raise RuntimeError("bincount needs a 1D tensor of integers, and weights of the same length")
     if weights is None:

@@ -180,7 +180,7 @@ def _gather(x: Node, dim: int, index: Node, *, sparse_grad: bool) -> Node:
 
 @decomposition(aten.narrow.Tensor)
 def _narrow_at(x: Tensor, dim: int, start: Tensor, length: int) -> Computed:
-    """A start that differs between samples, or between calls under `jit`, gives a copy."""
+    """A start that differs between samples gives a copy."""
     if _torch.state.trace.has_value(start) or start.ndim or start.is_floating_point():
         return NotImplemented
     size = x.size(dim)

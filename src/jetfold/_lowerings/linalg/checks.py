@@ -15,6 +15,8 @@ _LinAlgError = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 def check(info: Tensor, name: str, *, is_matrix: bool) -> None:
     trace = _torch.state.trace
     if trace.has_value(info):
+        if trace.replayable and trace.assume(info == 0):
+            return
         status = trace.value(info)
         with _torch.Suspended():
             if not status.is_meta:

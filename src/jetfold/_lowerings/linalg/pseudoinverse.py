@@ -90,7 +90,7 @@ def _lstsq(a: Tensor, b: Tensor, rcond: float | None, *, driver: str | None) -> 
     if driver != "gelsy" and a.shape[-2] > a.shape[-1]:
         # PyTorch gives no residuals below full rank. A shape cannot depend on a mapped value.
         known = driver != "gels" and _torch.state.trace.has_value(rank) and not rank.is_meta
-        if not known or (rank == a.shape[-1]).all():
+        if not known or _torch.state.trace.assume(rank == a.shape[-1]):
             misfit = emit(p.matmul, a, x) - columns
             residuals = (misfit * misfit.conj()).real.sum(-2)
     return x.squeeze(-1) if vector else x, residuals, rank, values

@@ -153,7 +153,7 @@ def _padded(targets: Tensor, lengths: Tensor) -> Tensor:
         lengths.sum() == total,
         RuntimeError("ctc_loss: target_lengths must add up to the length of targets"),
     )
-    longest = int(lengths.max()) if _torch.state.trace.has_value(lengths) else total
+    longest = int(lengths.max()) if _torch.state.trace.is_constant(lengths) else total
     places = (lengths.cumsum(0) - lengths).unsqueeze(1) + torch.arange(
         longest, device=lengths.device
     )

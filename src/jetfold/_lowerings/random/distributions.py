@@ -1,8 +1,8 @@
 """The argument checks of `torch.distributions` that branch in Python.
 
 Most of its checks go through one operation, which the tracer turns into an assertion. A few say
-`if not valid.all()` instead. Where `vmap` or `jit` leaves that without a value, the branch for
-valid arguments is taken, and an assertion makes sure of it on every call.
+`if not valid.all()` instead. Where `vmap` leaves that without a value, the branch for valid
+arguments is taken. There, and under `jit`, the program makes sure of the branch on every call.
 """
 
 from torch import Tensor
@@ -18,6 +18,9 @@ def assumed(condition: Tensor) -> bool | None:
         return False
     if caller not in _torch.ARGUMENT_CHECKS:
         return None
+    if (trace := _torch.state.trace).has_value(condition):
+        truth: bool = trace.assume(condition)
+        return truth
     error = ValueError(f"an argument fails the check in {caller} (at {user_line()})")
     require(condition == _torch.ARGUMENT_CHECKS[caller], error)
     return _torch.ARGUMENT_CHECKS[caller]

@@ -28,6 +28,14 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     )
 
 
+def without_subclass(tensor: Tensor) -> Tensor:
+    """A subclass has seen the user's calls. It must not see the program's kernels too."""
+    if type(tensor) in (Tensor, nn.Parameter) or _torch.intercepts_kernels(tensor):
+        return tensor
+    with _torch.Suspended(), _torch.Unobserved(), _torch.ordinary_dispatch(), torch.enable_grad():
+        return Tensor.as_subclass(tensor, Tensor)
+
+
 class Outside:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -42,16 +50,7 @@ class Outside:
         check_plain(tensor)
         if _torch.is_dual(tensor):
             raise unsupported("a dual tensor of torch.autograd.forward_ad", "Use jetfold.jvp.")
-        if type(tensor) in (Tensor, nn.Parameter) or _torch.intercepts_kernels(tensor):
-            return tensor
-        # A subclass has seen the user's calls. It must not see the program's kernels too.
-        with (
-            _torch.Suspended(),
-            _torch.Unobserved(),
-            _torch.ordinary_dispatch(),
-            torch.enable_grad(),
-        ):
-            return Tensor.as_subclass(tensor, Tensor)
+        return without_subclass(tensor)
 
     def ref(self, tensor: Tensor) -> Ref:
         if self.mutated:
@@ -59,14 +58,17 @@ class Outside:
         found = self.captured.get(id(tensor))
         if found is not None and not (found[0].version == 0 and self._rewritten(found[0], tensor)):
             return found[0]
+        if found is not None:
+            self.trace.unrepeatable("NumPy writes to a tensor's memory")
         with _torch.Unobserved():
-            if not (self.trace.once or tensor.requires_grad) and is_shared(tensor):
+            if not (self.trace.exported or tensor.requires_grad) and is_shared(tensor):
                 with _torch.Suspended():
                     copy = tensor.clone()
                 ref = self.trace.input(copy)
             else:
                 ref = self.trace.input(tensor)
         ref.levels = 0
+        self.trace.replay.origins[ref.value] = tensor
         self.captured[id(tensor)], self.originals[ref] = (ref, tensor), tensor
         return ref
 
@@ -97,7 +99,8 @@ class Outside:
         """Whether a write can be carried out now, with no loss."""
         trace = self.trace
         return not (
-            trace.once or trace.flags[ref.value] & (trace.reverse | trace.forward | trace.mapping)
+            trace.exported
+            or trace.flags[ref.value] & (trace.reverse | trace.forward | trace.mapping)
         )
 
     def flush(self, tensor: Tensor, itself: bool = False) -> None:
@@ -128,6 +131,7 @@ class Outside:
     def snapshot(self, tensor: Tensor, tracked: bool = True) -> None:
         """Real memory is about to change: the uses recorded so far keep its present values."""
         trace = self.trace
+        trace.unrepeatable("it reads or writes the memory of a tensor from outside directly")
         with _torch.Suspended(), _torch.Unobserved(), _torch.ordinary_dispatch():
             storage = _torch.storage_id(tensor)
             for value, old in trace.tensors.items():
@@ -140,7 +144,6 @@ class Outside:
         self, tensor: Tensor, shape: tuple[int, ...], memory_format: torch.memory_format
     ) -> None:
         """`tensor.resize_(shape)`, at once."""
-        self.trace.unrepeatable("it resizes a tensor from outside")
         self.forget(tensor)
         self.snapshot(tensor)
         self.originals = {ref: x for ref, x in self.originals.items() if x is not tensor}

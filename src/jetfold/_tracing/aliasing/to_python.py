@@ -49,7 +49,7 @@ class Loan:
 
 
 def to_array(trace: Trace, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(tensor, Placeholder) and not trace.once:
+    if not isinstance(tensor, Placeholder) and not trace.exported:
         trace.outside.forget(tensor)
         trace.outside.snapshot(tensor)  # NumPy may write to it
         with _torch.Suspended():
@@ -68,12 +68,15 @@ def to_array(trace: Trace, func: Any, tensor: Tensor, *args: Any, **kwargs: Any)
 
 
 def to_python(trace: Trace, func: Any, tensor: Tensor) -> Any:
-    unknown = (
-        func is Tensor.__bool__ and (trace.mapping or trace.once) and not trace.has_value(tensor)
-    )
-    if unknown and (truth := assumed(tensor)) is not None:
+    doubtful = func is Tensor.__bool__ and (trace.mapping or trace.exported or trace.replayable)
+    if doubtful and not trace.is_constant(tensor) and (truth := assumed(tensor)) is not None:
         return truth
-    if isinstance(tensor, Placeholder) or trace.once or trace.outside.mutated:
+    if (
+        isinstance(tensor, Placeholder)
+        or trace.exported
+        or trace.replayable
+        or trace.outside.mutated
+    ):
         return trace.ask(tensor, func)
     with _torch.Suspended():
         return func(tensor)
@@ -81,18 +84,12 @@ def to_python(trace: Trace, func: Any, tensor: Tensor) -> Any:
 
 def all_true(trace: Trace, func: Any, tensor: Tensor) -> Any:
     """The argument checks of `torch.distributions`, which only branch on the result."""
-    if trace.once or not trace.has_value(tensor):
-        return func(tensor)
-    return trace.ask(tensor, _is_all_true)
-
-
-def _is_all_true(value: Tensor) -> bool:
-    return value.is_meta or bool(value.all() if value.ndim else value)
+    return trace.assume(tensor) if trace.is_constant(tensor) else func(tensor)
 
 
 def on_real(trace: Trace, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Print or copy a tensor from outside."""
-    if not trace.once:
+    if not trace.exported:
         trace.outside.flush(tensor, itself=True)
     elif func is Tensor.__deepcopy__:
         return tensor.detach().clone()

@@ -10,7 +10,7 @@ from jetfold import _torch
 from jetfold._errors import unsupported, user_line
 from jetfold._lowerings.registry import DECOMPOSITIONS, LOWERINGS
 from jetfold._tracing.aliasing.captured import is_shared
-from jetfold._tracing.aliasing.mutation import mutate, rebind
+from jetfold._tracing.aliasing.mutation import assign, mutate, rebind
 from jetfold._tracing.intercept import collectives
 from jetfold._tracing.intercept.changing_scalars import SPELLINGS
 from jetfold._tracing.placeholder import placeholder
@@ -98,7 +98,17 @@ def _respell(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> 
 def _expand(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     kernel = _torch.composite_kernel(op)
     assert kernel is not None
-    return _torch.redispatch(recorder, kernel, args, kwargs)
+    try:
+        return _torch.redispatch(recorder, kernel, args, kwargs)
+    except RuntimeError as error:
+        if not _torch.lacks_memory(error):
+            raise
+    # A few composites, such as the Sobol engine's, loop over memory themselves.
+    if not _torch.schema(op).is_mutable:
+        return _run_for_shape(recorder, op, args, kwargs)
+    target = recorder.call(aten.clone.default, args[:1], {})
+    assign(recorder.trace, args[0], _run_for_shape(recorder, op, (target, *args[1:]), kwargs))
+    return args[0]
 
 
 def _mutate(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -142,6 +152,8 @@ def _run_now(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> 
         if args and isinstance(args[0], str):
             collectives.refuse_wrapper(args[0])
         return op(*args, **kwargs)
+    if not _torch.schema(op).returns:
+        recorder.trace.unrepeatable(f"it calls {op} for its effect")
     with _torch.Suspended():
         return op(*args, **kwargs)
 
@@ -168,7 +180,8 @@ def _run_for_shape(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any
 def _literal(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`torch.tensor(...)` and its kin. On NumPy's memory, the result stays an outside tensor."""
     with _torch.Suspended():
-        if op is aten.lift_fresh.default and is_shared(args[0]) and not recorder.trace.once:
+        if op is aten.lift_fresh.default and is_shared(args[0]) and not recorder.trace.exported:
+            recorder.trace.replay.made.append(args[0])
             return args[0]
         return placeholder(recorder.trace.input(args[0].clone(), flags=0))
 
@@ -176,7 +189,7 @@ def _literal(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> 
 def _all_true(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The argument checks of `torch.distributions`, which become assertions if need be."""
     trace = recorder.trace
-    if trace.has_value(args[0]):
+    if trace.is_constant(args[0]):
         verdict = _run_now(recorder, op, args, kwargs)
     else:
         message = f"a value is outside its distribution's support or constraint (at {user_line()})"

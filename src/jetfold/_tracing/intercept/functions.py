@@ -46,6 +46,8 @@ class Interceptor:
         trace = self.trace
         if trace.loans:
             trace.reclaim()
+        if trace.replay.on_call is not None:
+            trace.replay.on_call(func, (*args, *kwargs.values()) if kwargs else args)
         pattern = 0
         for arg in (*args, *kwargs.values()) if kwargs else args:
             kind = type(arg)
@@ -143,12 +145,12 @@ def _set_data(trace: Trace, func: Any, tensor: Tensor, new: Tensor) -> None:
             raise unsupported(what, "Use a new tensor.")
         meta = trace.ref(new).meta
         rebind(tensor, Ref(trace, value, tape.dense(meta.type, meta.strides)), ".data")
-    elif not trace.once:
+    elif not trace.exported:
         trace.outside.replace_data(tensor, new)
     elif alike:
         tensor.detach().copy_(new.detach())
     else:
-        what = f"assigning another shape or dtype to .data under {trace.once}"
+        what = "assigning another shape or dtype to .data under make_fx"
         raise unsupported(what, "Call the module once before, to initialise it.")
 
 

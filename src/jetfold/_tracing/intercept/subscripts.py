@@ -1,4 +1,4 @@
-"""Subscripts that hold a tensor with no axes, whose value cannot be read under `vmap` or `jit`.
+"""Subscripts that hold a tensor with no axes, whose value `vmap` lacks and `jit` avoids.
 
 PyTorch turns such a tensor into a Python number before any operation is dispatched.
 """
@@ -16,8 +16,12 @@ from jetfold._tracing.trace import Trace
 _BOUNDS = (int, type(None))
 
 
+def _lacks_values(trace: Trace) -> bool:
+    return bool(trace.mapping or trace.exported or trace.replayable)
+
+
 def _is_unknown(trace: Trace, item: Any) -> bool:
-    return isinstance(item, Tensor) and not item.ndim and not trace.has_value(item)
+    return isinstance(item, Tensor) and not item.ndim and not trace.is_constant(item)
 
 
 def _axes_taken(item: Any) -> int:
@@ -72,14 +76,14 @@ def get_item(trace: Trace, func: Any, x: Tensor, subscript: Any) -> Any:
             start, stop = subscript.start, subscript.stop
             if type(start) in _BOUNDS and type(stop) in _BOUNDS:
                 return trace.apply(torch.ops.aten.slice.Tensor, (x, 0, start, stop), {})
-    if (trace.mapping or trace.once) and (found := _first_unknown(trace, x, subscript)):
+    if _lacks_values(trace) and (found := _first_unknown(trace, x, subscript)):
         axis, place, rest = found
         return get_item(trace, func, _select(trace, x, place, axis), rest)
     return func(x, subscript)
 
 
 def set_item(trace: Trace, func: Any, x: Tensor, subscript: Any, value: Any) -> None:
-    if not (trace.mapping or trace.once):
+    if not _lacks_values(trace):
         func(x, subscript, value)
     elif _is_unknown(trace, subscript) and subscript.dtype in MASKS:
         written = x.clone()

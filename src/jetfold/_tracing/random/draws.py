@@ -6,7 +6,7 @@ consume the generator alike.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from jetfold._graph import Node, Primitive, Type
 from jetfold._lowerings.random.dropout import dealt
 from jetfold._lowerings.random.gamma import reparameterised
 from jetfold._tracing.aliasing.mutation import assign
-from jetfold._tracing.batches import from_physical, physical
+from jetfold._tracing.batches import from_physical, stacked
+from jetfold._tracing.replayable import Draw
 from jetfold._tracing.signature import Application, application_of, metas_of, normalised
 from jetfold._tracing.tape import Meta
 from jetfold._tracing.trace import Level, Trace
@@ -68,14 +69,14 @@ def draw(trace: Trace, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     application = application_of(trace, op, args, kwargs)
     sizes = tuple(level.size for level in levels)
-    if trace.once and parameters:
+    if trace.exported and parameters:
         result = _seeded(trace, application, tensors, levels)
     elif not parameters and (whole := _by_chunks(application, levels, template)) is not None:
         result = from_physical(trace, whole, levels)
     else:
-        values = [physical(trace, x, levels, str(op)) for x in parameters]
-        sampler = functools.partial(_sample, application, sizes, template, values)
-        result = _drawn(trace, sampler, levels)
+        values = tuple(stacked(trace, x, levels) for x in parameters)
+        sampler = functools.partial(_sample, application, sizes, template)
+        result = _drawn(trace, sampler, values, _generator(application), levels)
     if op is aten._standard_gamma.default:
         result = trace.apply(reparameterised, (result, args[0]), {})
     if op is aten.native_dropout.default:
@@ -84,6 +85,12 @@ def draw(trace: Trace, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         assign(trace, args[0], result)
         return args[0]
     return result
+
+
+def _generator(application: Application) -> torch.Generator | None:
+    """Some schemas take it by position."""
+    given = (*application.args, *application.kwargs.values())
+    return next((x for x in given if isinstance(x, torch.Generator)), None)
 
 
 def _expanded(trace: Trace, x: Any, like: Tensor) -> Any:
@@ -101,10 +108,21 @@ def _by_chunks(application: Application, levels: Sequence[Level], template: bool
     return whole
 
 
-def _drawn(trace: Trace, sampler: Any, levels: Sequence[Level]) -> Tensor:
+def _drawn(
+    trace: Trace,
+    sample: Callable[[Sequence[Tensor]], Tensor],
+    parameters: tuple[int, ...],
+    generator: torch.Generator | None,
+    levels: Sequence[Level],
+) -> Tensor:
+    """The parameters' values are read, but a replay can compute them, so that is no obstacle."""
+    for value in parameters:
+        trace.check_readable(value, "a random draw from a tensor's values")
+    given = [trace.values.of(value) for value in parameters]
     with _torch.Suspended():
-        tensor = sampler()
-    trace.draws.append((len(trace.flags), sampler))
+        tensor = sample(given)
+    place = len(trace.flags), len(trace.entries)
+    trace.replay.draws.append(Draw(*place, sample, parameters, generator))
     return from_physical(trace, tensor, levels)
 
 
@@ -136,7 +154,7 @@ def _rrelu(
     trace: Trace, x: Tensor, noise: Tensor, lower: float, upper: float, _: bool, generator: Any
 ) -> Any:
     """PyTorch draws a slope only for each entry that is not positive, which takes their values."""
-    if trace.maps or trace.once:
+    if trace.maps or trace.exported:
         dtype = torch.float64 if x.device.type == "cpu" else x.dtype
         blank = trace.apply(aten.new_empty.default, (x, [x.numel()]), {"dtype": dtype})
         stream = draw(trace, aten.uniform_.default, (blank, lower, upper), {"generator": generator})
@@ -189,15 +207,12 @@ def _sample(
 def _seeded(trace: Trace, application: Application, tensors: Any, levels: Sequence[Level]) -> Any:
     """Without values to draw from, draw a seed, and let the program draw the rest from it."""
     sizes = tuple(level.size for level in levels)
-    generator = application.kwargs.get("generator")
-    if isinstance(application.args[-1], torch.Generator):  # some schemas take it by position
-        generator, application = (
-            application.args[-1],
-            application._replace(args=application.args[:-1]),
-        )
+    generator = _generator(application)
+    if isinstance(application.args[-1], torch.Generator):
+        application = application._replace(args=application.args[:-1])
     device = application.device
-    sampler = lambda: torch.randint(1 << 62, sizes, generator=generator, device=device)
-    seed = _drawn(trace, sampler, levels)
+    sample = lambda _: torch.randint(1 << 62, sizes, generator=generator, device=device)
+    seed = _drawn(trace, sample, (), generator, levels)
     recipe = (application.op, application.args, tuple(application.kwargs.items()))
     with _torch.Suspended():
         operands = [

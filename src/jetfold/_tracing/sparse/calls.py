@@ -83,8 +83,9 @@ def _run_now(trace: Trace, func: Any, name: str, args: Any, kwargs: dict[str, An
             with _torch.Suspended():
                 return x.structure._replace(indices=indices).holding(values)
         if _is_not_strided(x):
-            if trace.once or (x.requires_grad and trace.differentiable):
+            if trace.exported or (x.requires_grad and trace.differentiable):
                 raise unsupported(what, remedy)
+            trace.unrepeatable(f"it gives a sparse tensor to {name}")
             return x
         if not isinstance(x, Tensor):
             return x

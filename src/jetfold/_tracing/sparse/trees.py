@@ -47,7 +47,7 @@ def results(api: str, leaves: list[Any], spec: Any) -> tuple[list[Any], Any]:
 
 
 def arguments(leaves: list[Any], spec: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """For `jit`: the leaves, with `values, *indices` for each sparse one, and the way back."""
+    """For `make_fx`: the leaves, with `values, *indices` for each sparse one, and the way back."""
     parts = [split(x) if isinstance(x, Tensor) and x.layout is not strided else x for x in leaves]
     flat: list[Any] = []
     for leaf, part in zip(leaves, parts, strict=True):
@@ -128,23 +128,28 @@ class Packed:
 
 
 class Reader:
-    """For a tape that is replayed: takes the parts of a closed-over sparse tensor afresh."""
+    """For a tape that is replayed: takes the parts of a sparse tensor afresh."""
 
     def __init__(self, source: Source, positions: dict[int, int]) -> None:
         """`positions` gives the place among the tape's inputs for the `id` of each."""
-        self.matrix, self.differentiable, structure, values = source
-        self.kind = structure.kind
+        _, self.differentiable, structure, values = source
         self.places = [positions.get(id(part)) for part in (*structure.indices, values)]
+        self.form = _form(structure, values)
 
-    def __call__(self, inputs: list[Any]) -> bool:
-        """Fill in the inputs. False means that the tensor is no longer of the kind traced."""
-        structure, values = split(self.matrix, self.differentiable)
-        if structure.kind != self.kind:
+    def __call__(self, matrix: Tensor, inputs: list[Tensor]) -> bool:
+        """Fill in the inputs. False means that the tensor is not of the form traced."""
+        structure, values = split(matrix, self.differentiable)
+        if _form(structure, values) != self.form:
             return False
         for place, part in zip(self.places, (*structure.indices, values), strict=True):
             if place is not None:
                 inputs[place] = part
         return True
+
+
+def _form(structure: Structure, values: Tensor) -> list[object]:
+    parts = (*structure.indices, values)
+    return [structure.kind, *((x.shape, x.stride(), x.dtype) for x in parts)]
 
 
 def vectors(leaves: list[Any], spec: SparseSpec) -> list[Any]:

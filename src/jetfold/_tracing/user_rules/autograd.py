@@ -15,6 +15,7 @@ from jetfold._graph import Node, Type
 from jetfold._tracing import tape
 from jetfold._tracing.batches import sample, stack
 from jetfold._tracing.intercept.fallback import Autograd
+from jetfold._tracing.replayable import Independence
 from jetfold._tracing.signature import Signature
 from jetfold._tracing.tape import Staged, Step
 from jetfold._tracing.trace import Trace
@@ -41,6 +42,9 @@ def autograd_grad(
         )
         return _for_each(trace, one, vectors)
     for i, (y, vector) in enumerate(zip(outputs, vectors, strict=True)):
+        if not y.requires_grad:
+            what = f"element {i} of tensors does not require grad and does not have a grad_fn"
+            raise RuntimeError(what)
         if vector is None and y.numel() != 1:
             raise RuntimeError("grad can be implicitly created only for scalar outputs")
         if vector is not None and vector.shape != y.shape:
@@ -118,22 +122,37 @@ def _outside_paths(
     """
     real = {i: x for i, x in enumerate(inputs) if x is not None and x.requires_grad}
     derived = {v: x.grad_fn for v, x in trace.tensors.items() if real and x.grad_fn is not None}
-    if not derived:
+    if not (derived or (real and trace.replayable)):
         return [], {}
-    with _torch.Suspended(), _torch.ordinary_dispatch(), torch.enable_grad():
-        edges = {i: tuple(torch.autograd.graph.get_gradient_edge(x)[:2]) for i, x in real.items()}
+    reached = upstream(trace, outputs, 0)
+    tracked = frozenset(v for v, x in trace.tensors.items() if v in reached and x.requires_grad)
+    for value, x in trace.replay.origins.items():
+        if any(x is variable for variable in real.values()):
+            trace.replay.independent.add(Independence(value, tracked - {value}))
+    edges = {i: edge_of(x) for i, x in real.items()} if derived else {}
     entrances, behind = [], {}
-    for value in sorted(derived.keys() & upstream(trace, outputs, 0)):
-        seen: set[tuple[object, int]] = set()
-        pending = [derived[value]]
-        while pending:
-            following = set(getattr(pending.pop(), "next_functions", ())) - seen
-            seen |= following
-            pending += (node for node, _ in following)
+    for value in sorted(derived.keys() & reached):
+        seen = edges_behind([derived[value]])
         if found := {i: real[i] for i, edge in edges.items() if edge in seen}:
             entrances.append(value)
             behind.update(found)
     return entrances, behind
+
+
+def edge_of(tensor: Tensor) -> tuple[object, ...]:
+    """Where a real tensor's gradient enters PyTorch's graph."""
+    with _torch.Suspended(), _torch.ordinary_dispatch(), torch.enable_grad():
+        return tuple(torch.autograd.graph.get_gradient_edge(tensor)[:2])
+
+
+def edges_behind(nodes: Sequence[object]) -> set[tuple[object, int]]:
+    seen: set[tuple[object, int]] = set()
+    pending = list(nodes)
+    while pending:
+        following = set(getattr(pending.pop(), "next_functions", ())) - seen
+        seen |= following
+        pending += (node for node, _ in following)
+    return seen
 
 
 class _Sum(Step):
@@ -174,7 +193,7 @@ def _pull_outside(
     """The gradients of real inputs, given the cotangents of some of the tape's own inputs."""
     what = "torch.autograd.grad through a tensor that was computed outside the transform"
     remedy = "Compute that tensor inside the function."
-    if trace.once or trace.flags_of(list(cotangents)) & trace.mapping:
+    if trace.exported or trace.flags_of(list(cotangents)) & trace.mapping:
         raise unsupported(what, remedy)
     trace.unrepeatable("torch.autograd.grad passes through a tensor that was computed outside")
     outputs, cts = [trace.tensors[value] for value in cotangents], tuple(cotangents.values())

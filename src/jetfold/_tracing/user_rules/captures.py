@@ -203,6 +203,7 @@ def _search(trace: Trace, roots: Sequence[object]) -> list[Tensor]:
             pending += ((x, listed or type(item) is list) for x in found)
         elif _matters(trace, stand_in(item), listed):
             tensors.append(item)
+    trace.replay.held |= seen - set(map(id, tensors))
     return tensors
 
 

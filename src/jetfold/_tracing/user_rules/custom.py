@@ -326,7 +326,7 @@ def _forward(trace: Trace, cls: Any, context: Context, args: Any, kwargs: Any, b
 
     try:
         with torch.no_grad(), _torch.set_tangents(True):
-            if separate and levels and _torch.defines(cls, "vmap") and not trace.once:
+            if separate and levels and _torch.defines(cls, "vmap") and not trace.exported:
                 result = _by_vmap_rule(trace, cls, args, levels)
             else:
                 result = _traced_if_possible(trace, cls, context, forward, args)

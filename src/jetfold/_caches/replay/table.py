@@ -1,0 +1,198 @@
+"""A function's replays, and the choice for each call: to replay, to watch, or only to record."""
+
+import gc
+import logging
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from jetfold import _collector, _torch
+from jetfold._caches.programs import finish, new_trace
+from jetfold._caches.replay.purity import is_value
+from jetfold._caches.replay.reachable import UnvouchedError
+from jetfold._caches.replay.replay import Replay, Stale
+from jetfold._caches.replay.watching import Watcher
+from jetfold._config import config
+from jetfold._errors import RetraceWarning, user_line
+from jetfold._runtime.executable import Compiler
+from jetfold._tracing.session import Session
+from jetfold._tracing.trace import Trace
+
+_log = logging.getLogger("jetfold.trace")
+_REPLAYS = 8
+"""For each signature. Room for `train()` and `eval()`, say, which the arguments do not show."""
+_WARN_AT = 8
+_NEW_SIGNATURES = 32
+"""After so many recordings in a row, a signature is watched only once it has come back."""
+_LONGEST_PAUSE = 64
+
+Function = Callable[..., Any]
+Keywords = dict[str, Any]
+
+
+@dataclass
+class _Signature:
+    replays: list[Replay] = field(default_factory=list)
+    """The newest is first."""
+    streak: int = 0
+    """How many of its calls in a row were recorded."""
+    obstacle: str | None = None
+    """Why the last recording that was watched could not be kept."""
+
+
+class Replays:
+    def __init__(self) -> None:
+        self._signatures: dict[Hashable, _Signature] = {}
+        self._latest: tuple[object, _Signature, Replay] | None = None
+        self._streak, self._warned = 0, False
+        self._lock = threading.Lock()
+
+    def call(self, f: Function, args: tuple[Any, ...], kwargs: Keywords, compiler: Compiler) -> Any:
+        modes, tried, stale = _torch.thread_modes(), None, None
+        if modes is None:
+            return record(f, args, kwargs, compiler, "another mode or transform is active")
+        if (latest := self._latest) is not None and latest[0] == modes:
+            _, signature, tried = latest
+            if type(stale := tried(args, kwargs, f)) is not Stale:
+                signature.streak = self._streak = 0
+                return stale
+        signature = self._signature((modes, _describe(args), _describe(kwargs)))
+        cause = signature.obstacle or "a new signature"
+        for index, replay in enumerate(signature.replays):
+            result = stale if replay is tried else replay(args, kwargs, f)
+            if not isinstance(result, Stale):
+                signature.streak = self._streak = 0
+                self._latest = modes, signature, replay
+                return result
+            if index == 0:
+                cause = signature.obstacle or result.cause
+        signature.streak += 1
+        self._streak += 1
+        if signature.streak == _WARN_AT and not self._warned:
+            self._warned = True
+            warnings.warn(_WARNING.format(cause), RetraceWarning, stacklevel=3)
+        if not self._is_worth_watching(signature):
+            return record(f, args, kwargs, compiler, cause)
+        if sys.getprofile() is not None:
+            signature.obstacle = "a profiler is running, so it cannot be watched"
+            return record(f, args, kwargs, compiler, signature.obstacle)
+
+        def keep(replay: Replay | str) -> None:
+            signature.obstacle = replay if isinstance(replay, str) else None
+            if not isinstance(replay, str):
+                signature.replays = [replay, *signature.replays][:_REPLAYS]
+                self._latest = modes, signature, replay
+
+        return record(f, args, kwargs, compiler, cause, keep)
+
+    def _signature(self, key: Hashable) -> _Signature:
+        with self._lock:
+            found = self._signatures.pop(key, None)
+            signature = self._signatures[key] = found or _Signature()
+            while len(self._signatures) > max(config.cache_size, 1):
+                del self._signatures[next(iter(self._signatures))]
+        return signature
+
+    def _is_worth_watching(self, signature: _Signature) -> bool:
+        """Watching costs several recordings. It thins out, but goes on, since state may settle."""
+        streak = signature.streak
+        if streak == 1:
+            return self._streak <= _NEW_SIGNATURES
+        return streak <= 4 or streak.bit_count() == 1 or streak % _LONGEST_PAUSE == 0
+
+
+_WARNING = (
+    "jit runs this function's Python on every call, because {}. Its results are right, and its "
+    "program is still compiled. To skip the Python, move that out of the function, or pass a "
+    "tensor in place of a number that changes. jit(f, retrace=True) says that it is meant."
+)
+
+
+def _describe(item: object, objects: int = 1) -> Hashable:
+    """An argument's part of a signature. It only sorts the replays: their guards decide."""
+    if isinstance(item, Tensor):
+        with _torch.Unobserved():
+            strides = item.stride() if item.layout is torch.strided else item.layout
+            return item.shape, strides, item.dtype, item.device, item.requires_grad
+    if type(item) is tuple or type(item) is list:
+        return tuple([_describe(x, objects) for x in item])
+    if type(item) is dict:
+        return tuple([_describe(x, objects) for x in item.values()])
+    if isinstance(item, np.ndarray):
+        return item.shape, item.dtype
+    if is_value(item):
+        return repr(item)
+    if isinstance(item, nn.Module):
+        return id(item)
+    parts = item if isinstance(item, tuple) else getattr(item, "__dict__", {}).values()
+    held = [x for x in parts if objects >= 0 and isinstance(x, Tensor | tuple | dict)]
+    return type(item), *[_describe(x, objects - 1) for x in held if not is_value(x)]
+
+
+def traced_call(
+    trace: Trace, f: Function, args: tuple[Any, ...], kwargs: Keywords, watcher: Watcher | None
+) -> tuple[Session, Any]:
+    """Record a call on its real arguments. The result holds placeholders until the session ends.
+
+    Those then turn into tensors where they stand, so the result may be any object at all.
+    """
+    results: list[Any] = []
+
+    def body(trace: Trace) -> None:
+        if watcher is None:
+            results.append(f(*args, **kwargs))
+        else:
+            with watcher:
+                results.append(f(*args, **kwargs))
+        gc.collect(0)  # a placeholder in a dead cycle would count as a result, by chance
+
+    with _collector.paused():
+        return Session(trace, body), results.pop()
+
+
+def record(
+    f: Function,
+    args: tuple[Any, ...],
+    kwargs: Keywords,
+    compiler: Compiler,
+    cause: str,
+    keep: Callable[[Replay | str], None] | None = None,
+) -> Any:
+    """Run the function's Python, and then its compiled program.
+
+    With `keep` the call is watched, and that is given a replay, or the reason why there is none.
+    """
+    start, trace, watcher = time.perf_counter(), new_trace(replayable=True), None
+    if keep is not None:
+        name = "self" if hasattr(f, "__self__") else getattr(f, "__name__", type(f).__name__)
+        roots = {"args": (args, "args"), "kwargs": (kwargs, "kwargs"), "f": (f, name)}
+        watcher = Watcher(trace, roots)
+    modes = _torch.thread_modes()
+    session, result = traced_call(trace, f, args, kwargs, watcher)
+    if _torch.thread_modes() != modes:
+        session.notes.obstacle = "it leaves the grad mode, autocast or a default changed"
+    if _log.isEnabledFor(logging.INFO):
+        seconds = time.perf_counter() - start
+        _log.info("%s: recorded in %.3g s, because %s", user_line(), seconds, cause)
+    try:
+        if keep is not None and watcher is not None:
+            keep(session.notes.obstacle or _replay(session, watcher, result, compiler))
+    finally:
+        finish(session, compiler)
+    return result
+
+
+def _replay(session: Session, watcher: Watcher, result: object, compiler: Compiler) -> Replay | str:
+    try:
+        with _torch.Unobserved():
+            return Replay(session, watcher, result, compiler)
+    except UnvouchedError as error:
+        return str(error)
