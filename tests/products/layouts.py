@@ -5,7 +5,7 @@ import torch
 
 def scrambled(rng, shape, dtype=torch.float64):
     """A tensor whose axes may be permuted, stepped, padded or expanded in memory."""
-    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    generator = torch.Generator(torch.get_default_device()).manual_seed(rng.getrandbits(32))
     order = rng.sample(range(len(shape)), len(shape))
     kinds = [rng.choice(["plain"] * 9 + ["step", "pad", "expand"]) for _ in shape]
     stored = [

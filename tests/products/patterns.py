@@ -9,7 +9,7 @@ LAYOUTS = [torch.sparse_csr, torch.sparse_coo]
 
 def random_mask(shape, nnz, seed=0):
     """Booleans, `nnz` of which are true in each matrix."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
     ranks = torch.rand(*shape[:-2], math.prod(shape[-2:]), generator=generator).argsort(-1)
     return (ranks < nnz).view(shape)
 
@@ -19,7 +19,7 @@ def on_mask(mask, values, layout):
     where = mask.nonzero().t()
     if layout == torch.sparse_coo:
         return torch.sparse_coo_tensor(
-            where, values.flatten(), mask.shape, is_coalesced=True, check_invariants=True
+            where, values.flatten(), mask.shape, is_coalesced=True, check_invariants=mask.is_cpu
         )
     shape = (*mask.shape[:-2], values.numel() // math.prod(mask.shape[:-2]))
     offsets = torch.nn.functional.pad(mask.sum(-1).cumsum(-1), (1, 0))

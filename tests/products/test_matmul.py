@@ -145,7 +145,7 @@ def test_a_sum_along_an_expanded_axis_does_not_overflow_in_half_precision():
 def test_autocast(case):
     a, b = CASES[case](torch.randn)
     b.requires_grad_()
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(a.device.type, torch.bfloat16):
         result, expected = matmul(a, b), torch.matmul(a, b)
         assert matmul(a.double(), b.double()).dtype == torch.float64
         assert matmul(a.bfloat16(), b).dtype == torch.bfloat16

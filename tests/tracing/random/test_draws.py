@@ -31,7 +31,7 @@ DRAWS = {
     "dropout": functional.dropout,
     "gumbel": functional.gumbel_softmax,
     "distribution": lambda x: Normal(0.0, 1.0).sample((5,)),
-    "generator": lambda x: torch.randn(5, generator=torch.Generator().manual_seed(3)),
+    "generator": lambda x: torch.randn(5, generator=torch.Generator(x.device).manual_seed(3)),
     "two": lambda x: torch.randn(5) * torch.rand(5),
 }
 

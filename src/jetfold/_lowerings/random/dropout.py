@@ -33,7 +33,8 @@ def _native_dropout(x: Tensor, rate: float, train: bool | None) -> Computed:
     """For a mask that all samples share, `torch.func` passes over a GPU's fused kernel."""
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    shared = any(level.randomness == "same" for level in _torch.state.trace.maps)
+    trace = _torch.state.trace
+    shared = "same" in (*trace.directions, *(level.randomness for level in trace.maps))
     if not (shared and target_of(x.device).kernels.fused_dropout):
         return NotImplemented
     mask = x.new_empty(x.shape).bernoulli_(1 - rate)
