@@ -49,10 +49,9 @@ class Section(NamedTuple):
     figure: str | None = None
 
 
-# The cells are chosen so that all parts fit one run on two cores. Most of that is the
-# peers' time on the operators, and compilation. JAX is left out even where it is installed.
-_OPERATORS = "--backend-filter autograd,torch.func,floor,jetfold"
-_SMALL = "--model-filter ppl_simple_reg,ppl_robust_reg,multiheadattn --num-iters 3"
+# The rows are chosen to fit one run on two cores. Most of that is the peers' time on the operators,
+# and compilation. JAX is left out even where it is installed.
+_OPERATORS = "--backward --backend-filter autograd,torch.func,floor,jetfold"
 _MATMULS = ",".join(
     w.name for w in registry.BUILT_IN if w.family == "matmul" and w.name != "matmul_huge_broadcast"
 )
@@ -65,13 +64,32 @@ SECTIONS = (
         "known plan needs, and is no peer. JAX and folx, which can be "
         "[faster than these peers](benchmarks.md#reading-the-figures), were not run.",
         {
-            "hessian": f"--model-filter pinn_hessian_tanh --backward --jit {_OPERATORS} "
-            "--num-iters 2",
-            "residuals": "--model-filter navier_stokes,burgers,laplacian --backward --jit "
-            f"{_OPERATORS} --num-iters 2",
-            "laplacians": f"--model-filter laplacian,bilaplacian {_OPERATORS} --num-iters 3",
+            "hessian": f"--model-filter pinn_hessian_tanh,navier_stokes {_OPERATORS} --jit "
+            "--num-iters 1",
+            "burgers": f"--model-filter burgers {_OPERATORS} --jit --num-iters 3",
+            "laplacians": f"--model-filter laplacian,bilaplacian {_OPERATORS} --num-iters 1",
         },
         figure="operators.png",
+    ),
+    Section(
+        "Whole-batch code",
+        "A training step that is written with `torch.autograd.grad` on all the points, and is "
+        "only wrapped in `jit`. The peer `inductor`, which can be faster than `autograd`, was not "
+        "run.",
+        {
+            "whole-batch": "--model-filter batch_navier_stokes --backend-filter autograd --jit "
+            "--num-iters 3"
+        },
+    ),
+    Section(
+        "Per-sample gradients",
+        "The peer `by-hand` is the factored plan, written out in eager PyTorch. `torch.func` and "
+        "jetfold run the same plain code, which only `jit` can "
+        "[keep factored](performance.md#per-sample-gradients).",
+        {
+            "weights": "--model-filter ntk,gauss_newton --backend-filter torch.func,by-hand --jit "
+            "--num-iters 3"
+        },
     ),
     Section(
         "Large models",
@@ -80,7 +98,7 @@ SECTIONS = (
         "meet only padding.",
         {
             "large": "--model-filter resnet18,fcn_resnet,detr,wav2letter,deepspeech,transformer "
-            "--num-iters 2"
+            "--task-filter vjp,vhp --num-iters 1"
         },
     ),
     Section(
@@ -88,9 +106,10 @@ SECTIONS = (
         "The other three models of that benchmark. They have at most 400 parameters, so these "
         "rows time each library's Python, and say nothing about arithmetic.",
         {
-            "small": f"{_SMALL} "
-            "--task-filter vhp,jvp,hvp,jacobian,hessian_fwdrev,hessian_revrev,jacfwd,jacrev",
-            "small-jit": f"{_SMALL} --task-filter vjp,hessian --jit",
+            "small": "--model-filter ppl_robust_reg,multiheadattn --task-filter vjp,vhp,hessian "
+            "--num-iters 3",
+            "small-jit": "--model-filter ppl_simple_reg --task-filter vjp,hessian --jit "
+            "--num-iters 3",
         },
     ),
     Section(
@@ -101,20 +120,21 @@ SECTIONS = (
     Section(
         "Products",
         "[`jetfold.matmul`](products.md#jetfoldmatmul), outside any transform.",
-        {"matmul": f"--model-filter {_MATMULS} --run-slow-tasks --num-iters 3"},
+        {"matmul": f"--model-filter {_MATMULS} --backward --num-iters 2"},
     ),
     Section(
         "Sparse products",
         "[`jetfold.sparse`](products.md#jetfoldsparse), outside any transform.",
-        {"sparse": "--model-filter sparse --run-slow-tasks --num-iters 3"},
+        {"sparse": "--model-filter sparse --backward --num-iters 3"},
     ),
 )
 
 METHOD = (
     "A cell holds the median time of a call, and the peak memory. A speedup is over the fastest "
     "peer in its row, whose back ends took turns, and a mean counts each model once. There are few "
-    "samples, so take a ratio near 1 for a tie. [Benchmarks](benchmarks.md#method) has the method "
-    "and its limits, and the last section has the commands."
+    "samples, and only one of the longest calls, so take a ratio near 1 for a tie. "
+    "[Benchmarks](benchmarks.md#method) has the method and its limits, and the last section has "
+    "the commands."
 )
 
 
@@ -140,8 +160,20 @@ def rows_of(parts: Iterable[str]) -> list[Row]:
     return [Row(c, settings_of(options)) for options in commands for c in contests_of(options)]
 
 
+def all_sections() -> list[Section]:
+    """A family that has no section of its own is shown by its first workload."""
+    shown = rows_of(flags for section in SECTIONS for flags in section.parts.values())
+    families = {row.contest.workload.family for row in shown}
+    others: dict[str, str] = {}
+    for w in registry.BUILT_IN:
+        if w.family not in families:
+            others.setdefault(w.family, f"--model-filter {w.name} --jit --num-iters 2")
+    text = "One workload of each other [family](benchmarks.md#workloads)."
+    return [*SECTIONS, Section("Other families", text, others)] if others else list(SECTIONS)
+
+
 def all_parts() -> dict[str, str]:
-    return {name: flags for section in SECTIONS for name, flags in section.parts.items()}
+    return {name: flags for section in all_sections() for name, flags in section.parts.items()}
 
 
 def git(*arguments: str) -> str:
@@ -259,7 +291,7 @@ def render(commit: str) -> None:
         ),
         paragraph(METHOD),
     ]
-    for section in SECTIONS:
+    for section in all_sections():
         blocks += section_blocks(section, commit, saved)
     commands = "".join(f"jetfold bench {flags}\n" for flags in all_parts().values())
     blocks += ["## Commands\n", f"```sh\n{commands}```\n"]

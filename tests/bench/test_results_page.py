@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from jetfold._bench import registry
 from jetfold._bench.results import FAILED, Cell
 from jetfold._bench.runner import Runner
 
@@ -78,9 +79,12 @@ def test_the_page_has_every_row_once_and_names_its_commit(tool, measured):
     assert (tool.ROOT / "docs" / "operators.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_whole_suite_is_measured(tool):
-    suite = {row.name for row in tool.rows_of([""])}
-    assert suite - {row.name for row in all_rows(tool)} == set()
+def test_every_model_of_the_suite_and_every_family_is_measured(tool, monkeypatch):
+    shown = [row.contest.workload for row in all_rows(tool)]
+    assert all(row.contest.workload in shown for row in tool.rows_of([""]))
+    monkeypatch.setattr(tool, "SECTIONS", tool.SECTIONS[:1])
+    families = {row.contest.workload.family for row in all_rows(tool)}
+    assert families == {w.family for w in shown} == {w.family for w in registry.BUILT_IN}
 
 
 def test_a_run_that_is_out_of_time_writes_its_rows_and_the_next_adds_the_rest(
