@@ -1,1 +1,1 @@
-"""The public functions, and the cache of programs behind them."""
+"""The public functions."""
