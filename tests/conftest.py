@@ -37,22 +37,24 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """`gpu/` needs a device. What `gpu/cpu_only.txt` lists is about the CPU itself."""
-    if config.getoption("device") == "cpu":
-        return collection_path == TESTS / "gpu" or None
-    return collection_path in [TESTS / name for name in _cpu_only()] or None
+    return collection_path in [TESTS / name for name in _left_out(config)] or None
 
 
 def pytest_collection_modifyitems(config, items):
-    listed = _cpu_only() if config.getoption("device") != "cpu" else ()
+    listed = _left_out(config)
     for item in items:
         name = item.nodeid.removeprefix("tests/")
         if name in listed or name.partition("[")[0] in listed:
-            item.add_marker(pytest.mark.skip(reason="it is about the CPU"))
+            item.add_marker(pytest.mark.skip(reason="it is not for this device"))
 
 
-def _cpu_only():
-    lines = (TESTS / "gpu" / "cpu_only.txt").read_text().splitlines()
+def _left_out(config):
+    """The folders, files and tests that are not for the chosen device."""
+    device = config.getoption("device")
+    if device == "cpu":
+        return {"gpu"}
+    files = ["cpu_only.txt", "not_pretend.txt"] if device == "pretend" else ["cpu_only.txt"]
+    lines = [line for name in files for line in (TESTS / "gpu" / name).read_text().splitlines()]
     return {line for line in lines if line and not line.startswith("#")}
 
 
