@@ -97,8 +97,12 @@ def without_inductor(monkeypatch):
 def no_rule_leans_on_a_mapped_length(monkeypatch):
     """A guard keeps results right, but costs tiles and plans, so our own rules must add none."""
 
+    record = size._record
+
     def fail(guard):
-        pytest.fail(f"this needs the guard {guard}; a mere choice asks `typical` or `asymptotic`")
+        if size.is_batched(size.Size(guard.terms)):
+            pytest.fail(f"this needs the guard {guard}; a choice asks `typical` or `asymptotic`")
+        record(guard)
 
     monkeypatch.setattr(size, "_record", fail)
 

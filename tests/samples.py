@@ -191,6 +191,7 @@ def _built():
     """The primitives that only a pass makes, or that have gone by the end of planning."""
     x, y = (leaf(Type((2, 3), torch.float64, p.CPU)) for _ in range(2))
     nodes = [p.VARIABLE(x, name=0), p.WEAK(x), p.NO_GRAD(x), p.PRECOMPUTED(x, y)]
+    nodes += [p.AS_WRITTEN(x)]
     nodes += [p.UNTRACKED_WRITE(x, y, forward=True), p.SCALE_COTANGENT(x, y)]
     nodes += [op(x, axis=0, size=2) for op in (p.TO_TILES, p.FROM_TILES)]
     nodes += [ADD_PRODUCT(x, x, y, value=2), ADD_SCALED(x, y, alpha=2)]

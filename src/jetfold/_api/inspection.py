@@ -79,12 +79,13 @@ def _from_inputs(job: Job) -> Job:
     that only Python reads, as a branch does, becomes an output.
     """
     tape = job.tape
-    if not tape.known:
+    if not job.read:
         return job
-    whole = tape._replace(outputs=tape.outputs + tape.known, known=())
+    whole = tape._replace(outputs=tape.outputs + job.read, known=())
     nodes, count = build(whole, job.numbers).outputs, len(tape.outputs)
     needed = set(ancestors(nodes[:count]))
-    rest = [value for value, x in zip(tape.known, nodes[count:], strict=True) if x not in needed]
+    rest = [value for value, x in zip(job.read, nodes[count:], strict=True) if x not in needed]
     return job._replace(
-        tape=whole._replace(outputs=(*tape.outputs, *rest)), tensors=job.tensors[: -len(tape.known)]
+        tape=whole._replace(outputs=(*tape.outputs, *rest)),
+        tensors=job.tensors[: len(job.tensors) - len(tape.known)],
     )

@@ -18,8 +18,10 @@ from jetfold._graph import (
     Node,
     Shape,
     Size,
+    Symbol,
     asymptotic,
     owner,
+    symbols_in,
     typical,
 )
 from jetfold._kernels import dense
@@ -28,6 +30,7 @@ from jetfold._rewrites.peephole import AFFINE, Target, fuse_pairs
 from jetfold._schedule import layout, order
 from jetfold._schedule.layout import Strides
 from jetfold._schedule.remat import within_budget
+from jetfold._schedule.tiling import LOOP
 
 LITERALS = (type(None), bool, int, float, str, torch.dtype, Size)
 """The types whose `repr` says all that there is to them."""
@@ -47,6 +50,8 @@ class Copy(NamedTuple):
 
 class Code:
     """`function(n, *inputs)` gives the outputs. `n` is the value of the symbol `unit`.
+
+    A graph with given symbols also needs their values, as the keyword argument `sizes`.
 
     Only eager code writes in place and keeps constants. `mm`, if given, runs the larger products.
     Each of the first `owned` outputs is contiguous, and shares memory with nothing else.
@@ -69,13 +74,16 @@ class Code:
         self.order = order.schedule(self.outputs)
         if budget is not None:
             self.order, self.outputs = within_budget(self.order, self.outputs, budget)
+        self._given: dict[Symbol, None] = {}
         self.copies: list[Copy] = []
         self._namespace: dict[str, object] = {"torch": torch, "bmm": dense.bmm}
         self._namespace["mm"] = mm or (dense.mm if self.eager else None)
         self._objects: dict[int, str] = {}
         self._names = {node: f"x{i}" for i, node in enumerate(graph.inputs)}
         self.strides = {
-            node: layout.packed(node.shape, given) if given is None or node.batched else given
+            node: layout.packed(node.shape, given)
+            if given is None or symbols_in(node.shape)
+            else given
             for node, given in zip(graph.inputs, strides, strict=True)
         }
         self._constants: set[Node] = set()
@@ -86,7 +94,10 @@ class Code:
         claimed = {owner(node) for node in self.outputs[owned:]}
         results = [self._own(node, claimed) for node in self.outputs[:owned]]
         results += [self._names[node] for node in self.outputs[owned:]]
-        header = f"def program({', '.join(['n', *(self._names[x] for x in graph.inputs)])}):"
+        header = (
+            f"def program({', '.join(['n', *(self._names[x] for x in graph.inputs)])}, sizes=()):"
+        )
+        body[:0] = [f"{symbol} = sizes[{symbol.index}]" for symbol in self._given]
         lines = [header, *(f"    {line}" for line in body), f"    return [{', '.join(results)}]"]
         self.source = "\n".join([*setup, *lines, ""])
 
@@ -115,7 +126,7 @@ class Code:
             if (
                 self.eager
                 and small
-                and node.op is not p.SIZE
+                and not symbols_in(tuple(node.params.values()))
                 and self._constants.issuperset(node.args)
             ):
                 self._constants.add(node)
@@ -149,6 +160,8 @@ class Code:
             return self._contraction(node, args)
         if op is p.SUM and node.inexact:
             return f"{args[0]}.sum({node.params['dim']})"
+        if op is LOOP:
+            return self._call(node, [*args, "sizes=sizes"])
         if op is p.CONCAT:
             return f"torch.cat([{', '.join(args)}], {node.params['axis']})"
         return self._call(node, args)
@@ -176,7 +189,8 @@ class Code:
         if op is p.PERMUTE:
             return f"{args[0]}.permute({params['dims']})"
         if op is p.SLICE and params["step"] == 1:
-            return f"{args[0]}.narrow({params['axis']}, {params['start']}, {params['count']})"
+            window = params["axis"], params["start"], params["count"]
+            return f"{args[0]}.narrow{self._literal(window)}"
         return self._call(node, args)
 
     def _takes_number(self, node: Node) -> bool:
@@ -279,7 +293,12 @@ class Code:
 
     def _literal(self, value: object) -> str:
         if isinstance(value, Size):
+            for symbol in value.symbols:
+                found = symbols_in(symbol.length) if symbol.mapped else [symbol]
+                self._given.update(dict.fromkeys(found))
             return value.spelt(self._symbols)
+        if isinstance(value, tuple) and type(value) is not tuple and symbols_in(value):
+            return f"{self._bind(type(value), 'record')}{self._literal(tuple(value))}"
         if type(value) is tuple:
             return f"({', '.join(map(self._literal, value))}{',' * (len(value) == 1)})"
         if isinstance(value, torch.device):

@@ -6,7 +6,9 @@ import torch
 
 from jetfold._graph import Fates, Node, Nodes, Primitive, axis_rules
 from jetfold._graph.axis_rules import AxisRule
+from jetfold._primitives.constant import IOTA
 from jetfold._primitives.shape import (
+    BROADCAST,
     all_mapped,
     batch_leading,
     broadcast,
@@ -15,6 +17,35 @@ from jetfold._primitives.shape import (
     unsqueeze,
 )
 from jetfold._primitives.slicing import resized
+
+
+def _position_kernel(index: torch.Tensor, size: int, wraps: bool) -> torch.Tensor:
+    """A look-up in 0, 1, ..., size - 1 raises IndexError without reading a value in Python."""
+    if not wraps:
+        index = torch.where(index < 0, size, index)
+    flat = index.reshape(-1)
+    if type(index) is torch.Tensor and size > max(index.numel(), 1 << 14):  # too long to write out
+        found = flat.new_zeros(()).expand(size)[flat] + flat % size
+    else:
+        found = torch.arange(size, device=index.device)[flat]
+    return found.reshape(index.shape)
+
+
+def _simplify_position(index: Node, size: int, wraps: bool) -> Node | None:
+    if index.op is BROADCAST and index.size:
+        return broadcast(POSITION(index.args[0], size=size, wraps=wraps), index.shape)
+    return index if index.op is IOTA and index.size <= size else None
+
+
+POSITION: Primitive = Primitive(
+    "position",
+    lambda index, size, wraps: index.type,
+    _position_kernel,
+    batch=batch_leading(),
+    axes=axis_rules.broadcasting,
+    simplify=_simplify_position,
+)
+"""An index that has been checked against a size, and is not negative."""
 
 
 def _index_axes(gathers: bool) -> AxisRule:

@@ -95,8 +95,13 @@ SCALE_COTANGENT: Primitive = _identity(
 )
 """`(x, rule)`: a boolean rule masks the cotangent, and any other divides it. Tangents pass."""
 
+AS_WRITTEN = _identity(
+    "as_written", jvp=lambda node, t: t[0], pullback=lambda node, ct, _: [ct], barrier=True
+)
+"""Every derivative passes, but the planner leaves it in the mode that the user wrote."""
+
 MARKERS = frozenset(
-    {VARIABLE, WEAK, DETACH, NO_GRAD, UNTRACKED_WRITE, PRECOMPUTED, SCALE_COTANGENT}
+    {VARIABLE, WEAK, DETACH, NO_GRAD, UNTRACKED_WRITE, PRECOMPUTED, SCALE_COTANGENT, AS_WRITTEN}
 )
 
 

@@ -124,6 +124,8 @@ class Bridge:
         """The program's results, which have no place in the autograd graph yet."""
         if not self.pullbacks:
             return self.program.forward(tensors, call), []
+        if call.symbols and self.program.checked:
+            self.program.literal()  # its guards must be known while another program can take over
         keep = self.keeps(call)
         results = self.forward(keep)(tensors, call)
         count, passes = len(self.program.graph.outputs), []
@@ -172,11 +174,25 @@ class Backward:
     ) -> dict[int, Tensor]:
         """`kept` is `None` if it has been freed."""
         self.expected.meet(self.number)
+        try:
+            found = self._checked(self.pullback, cotangents, kept)
+            self.call.require_guards()
+            return found
+        except Exception as error:
+            if not self.call.is_excluded(error):
+                raise
+        self.pullback = self.pullback.at_sizes(self.call.sizes)
+        self.call, self.keep = self.call.plain, Keep.INPUTS
+        return self._checked(self.pullback, cotangents, None)
+
+    def _checked(
+        self, pullback: Pullback, cotangents: Sequence[Tensor | None], kept: Sequence[Tensor] | None
+    ) -> dict[int, Tensor]:
         present = tuple([cotangent is not None for cotangent in cotangents])
-        found = self._by(self.pullback, present, cotangents, kept)
-        checked = self.pullback.program.checked and config.check_finite
+        found = self._by(pullback, present, cotangents, kept)
+        checked = pullback.program.checked and config.check_finite
         if checked and not checks.read(list(found.values()))[0]:
-            return self._by(self.pullback.literal, present, cotangents, None)
+            return self._by(pullback.literal, present, cotangents, None)
         return found
 
     def _by(
@@ -195,6 +211,7 @@ class Backward:
         if torch.is_grad_enabled():
             self.inputs.check(pullback.executable(present, ())[1].reads)
             program, resumed = pullback.differentiable(present)
+            self.call.require_guards()
             results = program([*map(self.inputs.tracked, resumed.reads), *given], self.call)
         elif (
             kept is not None

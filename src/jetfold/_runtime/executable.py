@@ -12,10 +12,14 @@ from jetfold import _torch
 from jetfold._backends.python import Code
 from jetfold._graph import (
     Graph,
+    GuardError,
     Size,
+    Symbol,
     ancestors,
     at_length,
+    broken_guard,
     consumers,
+    is_batched,
     require_guards,
     typical,
 )
@@ -28,10 +32,14 @@ from jetfold._schedule.layout import Strides
 from jetfold._targets.limits import budget_on, device_of, refuse_if_too_large
 
 Function = Callable[..., list[Tensor]]
-Compiler = Callable[[Graph, Sequence[Tensor], int | None, int | None, int, bool], Function | None]
-"""`(graph, example_inputs, unit, n, owned, tile)` gives a function of the inputs, or declines.
+Compiler = Callable[
+    [Graph, Sequence[Tensor], int | None, int | None, int, bool, Sequence[int]], Function | None
+]
+"""`(graph, example_inputs, unit, n, owned, tile, sizes)` gives a function, or declines.
 
-The results of a `tile` may be written over when the next tile runs.
+The function takes the inputs, and then values for the graph's given symbols, of which `sizes` are
+examples. A `unit` with no `n` is the last of those. The results of a `tile` may be written over
+when the next tile runs.
 """
 
 _TILES_TO_PACK = 4
@@ -46,10 +54,31 @@ class Call(NamedTuple):
     size: int | None = None
     """The length of the mapped inputs, if there are any."""
     chunk: int | None = None
+    symbols: tuple[Symbol, ...] = ()
+    """The program's given symbols."""
+    sizes: tuple[int, ...] = ()
+    """Their values."""
 
     def weigh(self, size: int) -> float:
         """A size that may be symbolic, as it is in this call."""
-        return typical(size) if self.size is None else at_length(size, self.size)
+        return at_length(size, self.size, self.sizes)
+
+    def require_guards(self) -> None:
+        """Each part of a program is built when it is first needed, and may add guards then."""
+        if self.symbols and (guard := broken_guard(self.symbols, self.size, self.sizes)):
+            raise GuardError(f"this program holds only where {guard}")
+
+    def is_excluded(self, error: Exception) -> bool:
+        """Whether a program may have failed only because its sizes are symbolic."""
+        return bool(self.symbols) and (
+            isinstance(error, GuardError | TypeError)
+            or broken_guard(self.symbols, self.size, self.sizes) is not None
+        )
+
+    @property
+    def plain(self) -> "Call":
+        """For a program that has this call's sizes as numbers."""
+        return self._replace(symbols=(), sizes=())
 
 
 def strides_of(tensors: Sequence[Tensor | None]) -> list[Strides | None]:
@@ -79,50 +108,66 @@ class Loop:
         variants: Variants,
     ) -> None:
         self.body, self.compiler, self.variants = body, compiler, variants
-        self.footprint = tile_sizes.footprint(body.graph.outputs, body.extent)
-        device = device_of(body.graph.outputs)
-        self.longest = min(tile_sizes.longest(self.footprint, device, budget), chunk or sys.maxsize)
+        self._footprints = tile_sizes.Footprints(body.graph.outputs, body.extent)
+        self._device, self._budget, self._chunk = device_of(body.graph.outputs), budget, chunk
         users = consumers(ancestors(body.graph.outputs))
         self.streamed = [
             not x.batched and any(user.op.elementwise for user in users.get(x, ()))
             for x in body.graph.inputs
         ]
 
-    def __call__(self, *args: Tensor) -> list[Tensor]:
+    @property
+    def longest(self) -> int:
+        return self._longest_at(())
+
+    def _longest_at(self, sizes: Sequence[int]) -> int:
+        fastest = tile_sizes.longest(self._footprints.at(sizes), self._device, self._budget)
+        return min(fastest, self._chunk or fastest)
+
+    def __call__(self, *args: Tensor, sizes: Sequence[int] = ()) -> list[Tensor]:
         # A shared operand with gaps, such as a column of weights, would stop vectorising.
         operands = [x.contiguous() if s else x for x, s in zip(args, self.streamed, strict=True)]
         count = next(
             x.shape[axis] for x, axis in zip(args, self.body.axes, strict=True) if axis is not None
         )
-        compiling, summing = self.compiler is not None, None in self.body.exits
-        tiles = tile_sizes.tiles(count, self.longest, equal=compiling, overlapping=not summing)
-        compiled = self._compiled(operands, usual := len(tiles[0]))
+        # Code is compiled for one length of tile, unless its sizes change from call to call anyway.
+        equal, summing = self.compiler is not None and not sizes, None in self.body.exits
+        tiles = tile_sizes.tiles(count, self._longest_at(sizes), equal, overlapping=not summing)
+        compiled = self._compiled(operands, usual := len(tiles[0]), sizes)
         graph, extent = self.body.graph, self.body.extent
 
         def kernel(length: int, *tile: Tensor) -> list[Tensor]:
-            if compiled is not None and length == usual:
+            if compiled is not None and sizes and length > 1:
+                return compiled(*tile, *sizes, length)
+            if compiled is not None and not sizes and length == usual:
                 return compiled(*tile)
             generate = lambda: Code(graph, strides_of(tile), extent).function
             function: Function = self.variants.get(self, _ANY_LENGTH, generate)
-            return function(length, *tile)
+            return function(length, *tile, sizes=sizes)
 
         packing = len(tiles) >= _TILES_TO_PACK and compiled is None
         with onednn.reusing(self._shared(operands) if packing else ()):
             results = tiling.run_loop(self.body, operands, tiles, kernel)
         for length in (usual, len(tiles[-1])):  # generating a tile's code may have added a guard
-            require_guards(extent, length)
+            require_guards(extent, length, sizes)
         return results
 
-    def _compiled(self, operands: Sequence[Tensor], length: int) -> Function | None:
-        if (compiler := self.compiler) is None:
+    def _compiled(
+        self, operands: Sequence[Tensor], length: int, sizes: Sequence[int]
+    ) -> Function | None:
+        if (compiler := self.compiler) is None or (sizes and length == 1):
             return None
 
         def compile_first_tile() -> Function | None:
             pairs = zip(operands, self.body.axes, strict=True)
             tile = [x if axis is None else x.narrow(axis, 0, length) for x, axis in pairs]
-            return compiler(self.body.graph, tile, self.body.extent, length, 0, True)
+            if sizes:
+                return compiler(
+                    self.body.graph, tile, self.body.extent, None, 0, False, (*sizes, length)
+                )
+            return compiler(self.body.graph, tile, self.body.extent, length, 0, True, ())
 
-        return self.variants.get(self, Variant(length=length), compile_first_tile)
+        return self.variants.get(self, Variant(length=0 if sizes else length), compile_first_tile)
 
     def _shared(self, operands: Sequence[Tensor]) -> list[Tensor]:
         """The operands whose memory every tile reads alike."""
@@ -165,17 +210,18 @@ class Executable:
     def _length(self) -> Size | None:
         """The symbol of the mapped inputs, which come before any residual."""
         sizes = (size for x in (*self.graph.inputs, *self.nodes) for size in x.shape)
-        return next((size for size in sizes if isinstance(size, Size)), None)
+        return next((size for size in sizes if isinstance(size, Size) and is_batched(size)), None)
 
     @functools.cached_property
-    def _longest_axis(self) -> tuple[int, tile_sizes.Footprint]:
+    def _longest_axis(self) -> tuple[int, tile_sizes.Footprints]:
         extent = max(tiling.lengths(self.nodes), key=typical)
-        return extent, tile_sizes.footprint(self.graph.outputs, extent)
+        return extent, tile_sizes.Footprints(self.graph.outputs, extent)
 
     def is_tiled(self, call: Call) -> bool:
         if not self.tileable:
             return False
-        extent, footprint = self._longest_axis
+        extent, footprints = self._longest_axis
+        footprint = footprints.at(call.sizes)
         longest = tile_sizes.longest(footprint, self.device, self.budget)
         return call.weigh(extent) > min(
             longest * 3 // 2, call.chunk or sys.maxsize, max(self.budget // footprint.peak, 1)
@@ -212,15 +258,17 @@ class Executable:
             generate = lambda: self._generate(given, call, variant.tiled)
             function = self.variants.get(self, variant, generate)
             if not self._has_sparse_products:
-                return function(call.size, *given)
+                return function(call.size, *given, sizes=call.sizes)
             with pattern.unchanging(given):
-                return function(call.size, *given)
+                return function(call.size, *given, sizes=call.sizes)
 
     def _variant(self, call: Call, threads: int | None) -> Variant:
         self._require_guards(call)
         if (call.size or 0) > self._largest_call:
             self._refuse_the_impossible(call)
         tiled = self.is_tiled(call)
+        if call.sizes:
+            self._require_memory(call, tiled)
         length = call.size if self.compiler and not tiled else None
         return Variant(tiled, self.budget, call.chunk, threads, length)
 
@@ -228,11 +276,11 @@ class Executable:
         _keep_freed_memory()
         graph, unit = self.outer(call), None if call.size is None else self._length
         if self.compiler is not None and not tiled:
-            compiled = self.compiler(graph, tensors, unit, call.size, self.owned, False)
+            compiled = self.compiler(graph, tensors, unit, call.size, self.owned, False, call.sizes)
             if compiled is not None:
                 self._require_guards(call)
-                return lambda _, *args: compiled(*args)
-        budget = self.budget if unit is None else None
+                return lambda _, *args, sizes: compiled(*args, *sizes)
+        budget = self.budget if unit is None and not call.sizes else None
         code = Code(graph, strides_of(tensors), unit, owned=self.owned, budget=budget)
         self._require_guards(call)
         return code.function
@@ -240,11 +288,26 @@ class Executable:
     def _require_guards(self, call: Call) -> None:
         """Generating code rewrites the graph, and so may add guards to those of the plan."""
         if call.size is not None and self._length is not None:
-            require_guards(self._length, call.size)
+            require_guards(self._length, call.size, call.sizes)
+        call.require_guards()
+
+    @functools.cached_property
+    def _allocated(self) -> int:
+        return sum(map(order.allocation, self.nodes))
+
+    def _require_memory(self, call: Call, tiled: bool) -> None:
+        """What to recompute depends on the sizes, so past the budget they get their own program."""
+        if call.weigh(self._allocated) > self.budget:
+            self._refuse_the_impossible(call)
+            flat = tiled or call.size is not None
+            weigh = lambda size: 0 if flat and is_batched(size) else call.weigh(size)
+            outputs = self.graph.outputs
+            if order.peak(order.schedule(outputs), outputs, weigh) > self.budget:
+                raise GuardError("at these sizes the program needs more than config.memory_budget")
 
     def _refuse_the_impossible(self, call: Call) -> None:
         for node in self.graph.outputs:
             refuse_if_too_large(node, call.weigh(order.nbytes(node.type)))
         for node in self.nodes:
-            refuse_if_too_large(node, 0 if node.batched else order.allocation(node))
+            refuse_if_too_large(node, 0 if node.batched else call.weigh(order.allocation(node)))
         self._largest_call = call.size or 0

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._autodiff.reverse import pull
-from jetfold._graph import Graph, Node, Tangents, leaf
+from jetfold._graph import Graph, Node, Tangents, leaf, resize
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.executable import Call, Executable
 from jetfold._runtime.forward_pass import ForwardPass, Resumed
@@ -26,6 +26,7 @@ class Differentiable(Protocol):
     graph: Graph
     touched: list[frozenset[int]]
     checked: bool
+    build_literal: Callable[[], Any]
 
     @property
     def forward(self) -> Executable: ...
@@ -34,6 +35,13 @@ class Differentiable(Protocol):
     def literal(self) -> Differentiable: ...
     def derivative(self, graph: Graph) -> Differentiable: ...
     def __call__(self, tensors: Sequence[Tensor], call: Call) -> list[Tensor]: ...
+
+
+def _at_sizes(program: Differentiable, sizes: Sequence[int]) -> Differentiable:
+    exact = program.derivative(resize(program.graph, sizes))
+    exact.touched, exact.checked = program.touched, program.checked
+    exact.build_literal = lambda: _at_sizes(program.literal(), sizes)
+    return exact
 
 
 class Loss(NamedTuple):
@@ -101,6 +109,10 @@ class Pullback:
         gradients = list(self.gradients(present).values())
         resumed = self.program.forward_pass.resumed((), given, gradients)
         return self.program.derivative(resumed.graph), resumed
+
+    def at_sizes(self, sizes: Sequence[int]) -> Pullback:
+        """With numbers for the given symbols, for a call that breaks a backward pass's guard."""
+        return Pullback(_at_sizes(self.program, sizes), self.group)
 
     @functools.cached_property
     def literal(self) -> Pullback:

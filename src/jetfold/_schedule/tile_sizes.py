@@ -1,10 +1,12 @@
 """How many points a tile holds."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from jetfold._graph import Nodes, is_batched, owner, typical
+from jetfold._graph import Nodes, at_length, is_batched, owner, typical
 from jetfold._schedule import order
 from jetfold._targets import target_of
 
@@ -19,11 +21,26 @@ class Footprint(NamedTuple):
     """What every tile reads or adds to, however short it is."""
 
 
-def footprint(outputs: Nodes, extent: int) -> Footprint:
+class Footprints:
+    """A graph's footprint at the sizes of each call. Sizes within half an octave share one."""
+
+    def __init__(self, outputs: Nodes, extent: int) -> None:
+        self.outputs, self.extent = outputs, extent
+        self._found: dict[tuple[int, ...], Footprint] = {}
+
+    def at(self, sizes: Sequence[int]) -> Footprint:
+        scale = tuple([(size * size).bit_length() for size in sizes])
+        if scale not in self._found:
+            measure = functools.partial(at_length, length=None, sizes=sizes) if sizes else typical
+            self._found[scale] = footprint(self.outputs, self.extent, measure)
+        return self._found[scale]
+
+
+def footprint(outputs: Nodes, extent: int, measure: Callable[[int], int] = typical) -> Footprint:
     steps = order.schedule(outputs)
 
     def weigh(size: int) -> float:
-        return typical(size) / typical(extent) if is_batched(size) else 0
+        return measure(size) / measure(extent) if is_batched(size) else 0
 
     # Results go to main memory whatever the tile, and per-sample gradients are mostly results.
     returned = {owner(node) for node in outputs}
@@ -34,7 +51,7 @@ def footprint(outputs: Nodes, extent: int) -> Footprint:
         if total >= moved / 2:
             break
     shared = sum(
-        order.nbytes(owner(x).type)
+        measure(order.nbytes(owner(x).type))
         for node in steps
         if not node.op.view and any(arg.batched for arg in node.args)
         for x in (node, *node.args)

@@ -157,7 +157,7 @@ class Tiles:
 LOOP = Primitive(
     "loop",
     lambda *_, body: body.types,
-    lambda *args, body: body.run(*args),
+    lambda *args, body, sizes: body.run(*args, sizes=sizes),
     fusible=False,
     pure=False,
 )

@@ -134,10 +134,12 @@ class Session:
     def _job(self, trace: Trace, outputs: list[int]) -> Job:
         # A replay has no values from the recording, so its program must not count on them.
         whole = trace.exported or (trace.replayable and not trace.replay.has_read)
-        known = () if whole else tuple(sorted(trace.values.heavy))
-        tensors = [*trace.tensors.values(), *(trace.values.computed[value] for value in known)]
-        tape = Tape(tuple(trace.entries), tuple(outputs), known)
-        return Job(tape, tensors, tuple(trace.numbers.values()), trace.size, trace.chunk)
+        tape = Tape(tuple(trace.entries), tuple(outputs))
+        read = () if whole else tuple(sorted(trace.values.heavy))
+        if read:
+            tape = tape._replace(known=tuple(sorted(tape.live().intersection(read))))
+        tensors = [*trace.tensors.values(), *(trace.values.computed[value] for value in tape.known)]
+        return Job(tape, tensors, tuple(trace.numbers.values()), trace.size, trace.chunk, read)
 
     def finish(self, results: Sequence[Tensor], targets: Sequence[Tensor]) -> Any:
         leaves, remaining = list(self.leaves), iter(results)

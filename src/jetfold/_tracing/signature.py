@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -17,9 +17,11 @@ import torch
 from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._errors import UnsupportedError, unsupported
-from jetfold._graph import Node, ancestors, leaf
+from jetfold._graph import Node, Shape, ancestors, equate, leaf, symbols_in
+from jetfold._lowerings.registry import SHAPED, Rule
+from jetfold._lowerings.regular import is_regular
 from jetfold._tracing.replay import Replayer, is_large_product
-from jetfold._tracing.tape import NUMBERS, Meta, Step, dense, intern
+from jetfold._tracing.tape import NUMBERS, Meta, Sizes, Step, dense, intern, with_sizes
 
 if TYPE_CHECKING:
     from jetfold._tracing.trace import Trace
@@ -66,6 +68,34 @@ def normalised(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[An
     return tuple(positional), keywords
 
 
+@functools.cache
+def _axis_arguments(op: Hashable) -> frozenset[int | str]:
+    """The positions and names of the arguments whose integers are axes, and so no sizes."""
+    arguments = _torch.schema(op).arguments if isinstance(op, _torch.OpOverload) else []
+    pairs = [(i, a.name) for i, a in enumerate(arguments) if "dim" in a.name]
+    return frozenset(place for pair in pairs for place in pair)
+
+
+def _outlined(value: object, sizes: list[int] | None) -> Hashable:
+    """An argument with only the signs of its sizes, which go to a list. 1, 1.0 and True differ."""
+    if type(value) is tuple:
+        return tuple([_outlined(item, sizes) for item in value])
+    if type(value) is int and sizes is not None and abs(value) > 1:
+        sizes.append(abs(value))
+        return value > 0
+    if type(value) is Slot:
+        return Slot
+    return type(value), repr(value) if isinstance(value, float | complex) else value
+
+
+def _resized(value: object, sizes: Iterator[int]) -> object:
+    if type(value) is tuple:
+        return tuple([_resized(item, sizes) for item in value])
+    if type(value) is int and abs(value) > 1:
+        return next(sizes) if value > 0 else -next(sizes)
+    return value
+
+
 class Application(NamedTuple):
     """An operation with slots for its operands, each of which is a `Meta` or a sample number."""
 
@@ -76,6 +106,29 @@ class Application(NamedTuple):
 
     def run(self, operands: Sequence[Any], **overrides: Any) -> Any:
         return self.op(*fill(self.args, operands), **{**fill(self.kwargs, operands), **overrides})
+
+    def lower(self, lowering: Rule | None, operands: Sequence[object]) -> Any:
+        assert lowering is not None
+        args, kwargs = self.args, self.kwargs
+        if isinstance(self.op, _torch.OpOverload):
+            args, kwargs = normalised(self.op, args, kwargs)
+        return lowering(*fill(args, operands), **fill(kwargs, operands))
+
+    def outline(self) -> tuple[Hashable, Sizes]:
+        """All but the sizes of its operands and among its arguments, and the latter."""
+        sizes: list[int] = []
+        axes, places = _axis_arguments(self.op), (*enumerate(self.args), *self.kwargs.items())
+        arguments = [(k, _outlined(x, None if k in axes else sizes)) for k, x in places]
+        operands = [x.family if type(x) is Meta else type(x) for x in self.operands]
+        outline: tuple[object, ...] = (self.op, torch.get_default_dtype(), *arguments, *operands)
+        return outline, tuple(sizes)
+
+    def with_sizes(self, sizes: Iterator[int]) -> Application:
+        """With the next of some sizes in place of each that `outline` gives."""
+        axes = _axis_arguments(self.op)
+        args = tuple([x if i in axes else _resized(x, sizes) for i, x in enumerate(self.args)])
+        kwargs = {k: x if k in axes else _resized(x, sizes) for k, x in self.kwargs.items()}
+        return self._replace(args=args, kwargs=kwargs)
 
     @property
     def device(self) -> torch.device:
@@ -123,7 +176,7 @@ class Application(NamedTuple):
     def _probe(self, meta: bool) -> tuple[Any, list[Any]]:
         operands = [_zeros(x, meta) if isinstance(x, Meta) else x for x in self.operands]
         takes_device = any(
-            a.name == "device" for a in _torch.schema(self.op).arguments if a.kwarg_only
+            name == "device" and by_keyword for name, _, by_keyword in _defaults(self.op)
         )
         return self.run(operands, **({"device": "meta"} if meta and takes_device else {})), operands
 
@@ -180,12 +233,17 @@ def _zeros(like: Meta, meta: bool) -> torch.Tensor:
 
 
 class Signature(Step):
+    family: Hashable = None
+    sizes: Sizes = ()
+    """Those among its arguments, and then those of its results."""
+    shapes: list[Shape] | None = None
+    """The results' shapes, where they may be symbolic."""
+
     def __init__(
-        self, application: Application, function: Callable[..., Any], result: Any, view: bool
+        self, application: Application, lowering: Rule | None, result: Any, view: bool
     ) -> None:
         """`result` is the operation's result, with a `Meta` for each tensor."""
-        self.application, self.function, self.view, self.heavy = application, function, view, False
-        self.replayer: Replayer | None = None
+        self.application, self.lowering, self.view, self.heavy = application, lowering, view, False
         self.single = isinstance(result, Meta)
         self.layout = _torch.tree_flatten(result)
         self.metas = [item for item in self.layout[0] if isinstance(item, Meta)]
@@ -221,21 +279,57 @@ class Signature(Step):
         pairs = zip(_torch.tree_flatten(result)[0], self.layout[0], strict=True)
         return [item for item, expected in pairs if isinstance(expected, Meta)]
 
+    def sibling(self, application: Application, metas: list[Meta]) -> Signature:
+        """The signature of the same operation at other sizes."""
+        other = object.__new__(Signature)
+        vars(other).update(vars(self), application=application, metas=metas)
+        for cached in ("_kernel", "_replayer"):
+            vars(other).pop(cached, None)
+        return other
+
+    def resized(self, sizes: Iterator[int]) -> Signature:
+        other = self.sibling(self.application.with_sizes(sizes), self.metas)
+        other.shapes = [with_sizes(meta.shape, sizes) for meta in self.metas]
+        return other
+
     def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
-        return self.conform(self.function(operands))
+        application, lowering = self.application, self.lowering
+        if self.shapes is not None:
+            shapes = [x.shape for x in operands if isinstance(x, Node)]
+            arguments = (*application.args, *application.kwargs.values())
+            symbols = symbols_in((*shapes, *self.shapes, *arguments))
+            for symbol in () if is_regular(application.op) else symbols:
+                symbol.strict = True
+            if symbols and application.op in SHAPED:
+                lowering = functools.partial(SHAPED[application.op], self.shapes)
+        return self.conform(application.lower(lowering, operands))
 
     def conform(self, result: Any) -> list[Node]:
-        nodes = self.unpack(result)
-        if [node.shape for node in nodes] != [meta.shape for meta in self.metas]:
+        nodes, shapes = self.unpack(result), self.shapes or [meta.shape for meta in self.metas]
+        if [node.ndim for node in nodes] != list(map(len, shapes)) or not all(
+            all(map(equate, node.shape, shape)) for node, shape in zip(nodes, shapes, strict=True)
+        ):
             raise AssertionError(
                 f"the lowering of {self.application.op} gave {nodes}, "
-                f"but PyTorch gives the shapes {[meta.shape for meta in self.metas]}"
+                f"but PyTorch gives the shapes {shapes}"
             )
         return [p.convert(n, m.dtype, m.device) for n, m in zip(nodes, self.metas, strict=True)]
 
+    @functools.cached_property
+    def _replayer(self) -> Replayer | None:
+        """What runs it in place of PyTorch's kernel, which it may lack or which may be slower."""
+        op, _, _, operands = self.application
+        if isinstance(op, _torch.OpOverload) and not (
+            self.heavy
+            and all(type(x) is Meta for x in operands)
+            and is_large_product(self.lower([leaf(x.type) for x in operands], 0))
+        ):
+            return None
+        return Replayer(lambda operands: self.lower(operands, 0))
+
     def replay(self, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
-        if self.replayer is not None:
-            return self.replayer(operands)
+        if self._replayer is not None:
+            return self._replayer(operands)
         if self.view and operands[0].stride() != self.application.operands[0].strides:
             operands = [operands[0].contiguous()]  # any `view` of a contiguous tensor exists
         result = self._kernel(operands)
@@ -259,22 +353,15 @@ def metas_of(result: Any, device: torch.device) -> Any:
         check_plain(x)
         return intern(x.shape, x.stride(), x.dtype, device if x.is_meta else x.device)
 
-    return _torch.tree_map(describe, result)
+    return describe(result) if type(result) is torch.Tensor else _torch.tree_map(describe, result)
 
 
-def lowered(application: Application, lowering: Callable[..., Any]) -> Signature | None:
+def lowered(application: Application, lowering: Rule) -> Signature | None:
     """The signature of an operation that has a lowering, or `None` if that declines."""
-    op, args, kwargs = application[:3]
-    is_aten = isinstance(op, _torch.OpOverload)
-    if is_aten:
-        args, kwargs = normalised(op, args, kwargs)
-
-    def function(operands: Sequence[Any]) -> Any:
-        return lowering(*fill(args, operands), **fill(kwargs, operands))
-
+    is_aten = isinstance(application.op, _torch.OpOverload)
     try:
-        result = function(
-            [leaf(x.type) if isinstance(x, Meta) else x for x in application.operands]
+        result = application.lower(
+            lowering, [leaf(x.type) if isinstance(x, Meta) else x for x in application.operands]
         )
     except UnsupportedError:
         raise
@@ -289,15 +376,12 @@ def lowered(application: Application, lowering: Callable[..., Any]) -> Signature
         probed, operands = application.probe(sum(node.size for node in nodes))
         first = next(iter(_torch.tree_flatten(probed)[0]), None)
         view = len(operands) == 1 and _shares_memory(first, operands[0])
-        signature = Signature(application, function, metas_of(probed, application.device), view)
+        signature = Signature(application, lowering, metas_of(probed, application.device), view)
         signature.conform(result)
     else:
         metas = _torch.tree_map(lambda x: dense(x.type) if isinstance(x, Node) else x, result)
-        signature = Signature(application, function, metas, view=False)
+        signature = Signature(application, lowering, metas, view=False)
     signature.heavy = any(node.op.flops is not None for node in ancestors(nodes))
-    large = is_large_product(nodes) and all(type(x) is Meta for x in application.operands)
-    if large or not is_aten:
-        signature.replayer = Replayer(lambda operands: signature.lower(operands, 0))
     return signature
 
 

@@ -3,8 +3,10 @@
 Each entry is a step and the numbers of its operands. It defines the next `step.count` values.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import itertools
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -29,27 +31,58 @@ EXTERNAL = 2
 """The flag of values that depend on a tensor from outside, which may differ in the next call."""
 
 
+Sizes = tuple[int, ...]
+"""The sizes that could become symbols. A 0 or a 1 changes what operations mean, and cannot."""
+
+
+def with_sizes(shape: Shape, sizes: Iterator[int]) -> Shape:
+    """A shape with the next of some sizes in place of each of its own."""
+    return tuple([next(sizes) if size > 1 else size for size in shape])
+
+
 class Meta:
     """What Python can see of a tensor besides its values. Interned, so it hashes by identity."""
 
-    __slots__ = ("device", "dtype", "shape", "size", "strides", "type")
+    __slots__ = (
+        "__weakref__",
+        "_family",
+        "device",
+        "dtype",
+        "shape",
+        "size",
+        "sizes",
+        "strides",
+        "type",
+    )
 
     def __init__(
         self, shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.shape, self.strides, self.dtype, self.device = shape, strides, dtype, device
         self.type, self.size = Type(shape, dtype, device), torch.Size(shape)
+        self.sizes: Sizes = tuple([size for size in shape if size > 1])
+        self._family: Hashable = None
+
+    @property
+    def family(self) -> Hashable:
+        """All but the sizes. Each axis has its stride's rank, and whether it leaves a gap."""
+        if self._family is None:
+            pairs = list(zip(self.shape, self.strides, strict=True))
+            ranks, flush = (
+                sorted({0, *self.strides}),
+                {1, *(n * step for n, step in pairs if n > 1)},
+            )
+            axes = [(min(n, 2), ranks.index(step), step in flush) for n, step in pairs]
+            self._family = (self.dtype, self.device, *axes)
+        return self._family
 
 
-_metas: dict[tuple[Any, ...], Meta] = {}
-MEMO_SIZE = 1 << 15
+_metas: weakref.WeakValueDictionary[Hashable, Meta] = weakref.WeakValueDictionary()
 
 
 def intern(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device) -> Meta:
     key = (shape, strides, dtype, device)
     if (meta := _metas.get(key)) is None:
-        if len(_metas) > MEMO_SIZE:
-            _metas.clear()
         meta = _metas[key] = Meta(tuple(shape), strides, dtype, device)
     return meta
 
@@ -75,6 +108,19 @@ class Step:
     heavy: bool = False
     """Whether a value that Python has asked for is worth feeding to the final program."""
 
+    @property
+    def family(self) -> Hashable:
+        """What it shares with the steps that differ from it only in their `sizes`."""
+        return self
+
+    @property
+    def sizes(self) -> Sizes:
+        return ()
+
+    def resized(self, sizes: Iterator[int]) -> "Step":
+        """For `build` alone: the step with the next of some sizes, which may be symbolic."""
+        return self
+
     def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
         """`name` is unique to the entry."""
         raise NotImplementedError
@@ -98,6 +144,19 @@ class Input(Step):
 
     meta: Meta
     mapped: bool = False
+    shape: Shape | None = None
+    """The shape, where that is symbolic."""
+
+    @property
+    def family(self) -> Hashable:
+        return self.meta.family, self.mapped
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.meta.sizes
+
+    def resized(self, sizes: Iterator[int]) -> Step:
+        return replace(self, shape=with_sizes(self.meta.shape, sizes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,6 +227,20 @@ class Staged(Step):
     count: int = field()
     params: tuple[tuple[str, Any], ...] = ()
 
+    @property
+    def family(self) -> Hashable:
+        return self.resized(itertools.repeat(2))
+
+    @property
+    def sizes(self) -> Sizes:
+        size = dict(self.params)["size"] if self.op is MAPPED else None
+        return (size,) if size and size > 1 else ()
+
+    def resized(self, sizes: Iterator[int]) -> Step:
+        if not self.sizes:
+            return self
+        return replace(self, params=tuple({**dict(self.params), "size": next(sizes)}.items()))
+
     def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
         params = dict(self.params)
         if self.op is MAPPED and params["size"] is None:  # its samples have the run-time length
@@ -185,6 +258,14 @@ class Retroactive(Step):
         return operands[:2]
 
 
+@dataclass(frozen=True)
+class _Unused(Step):
+    count: int = field()
+
+    def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
+        return [p.zeros(Type((), torch.bool, p.CPU))] * self.count
+
+
 Entry = tuple[Step, tuple[int, ...]]
 
 
@@ -193,6 +274,35 @@ class Tape(NamedTuple):
     outputs: tuple[int, ...]
     known: tuple[int, ...] = ()
     """Values that were computed while tracing. They follow the tensors among the inputs."""
+
+    def outline(self) -> tuple[Hashable, Sizes]:
+        """All but its sizes, and those."""
+        steps = tuple([(step.family, operands) for step, operands in self.entries])
+        sizes = itertools.chain.from_iterable([step.sizes for step, _ in self.entries])
+        return (steps, *self[1:]), tuple(sizes)
+
+    def resized(self, sizes: Sequence[int]) -> "Tape":
+        """For `build` alone: the tape with other sizes, which may be symbolic."""
+        remaining = iter(sizes)
+        entries = [(step.resized(remaining), operands) for step, operands in self.entries]
+        # What only Python has read, such as a search for neighbours, must leave no guard.
+        live, first = self.live(), 0
+        for i, (step, _) in enumerate(entries):
+            if not isinstance(step, Input | Number) and live.isdisjoint(
+                range(first, first + step.count)
+            ):
+                entries[i] = (_Unused(step.count), ())
+            first += step.count
+        return self._replace(entries=tuple(entries))
+
+    def live(self) -> set[int]:
+        """The values that the outputs may depend on."""
+        live, end = set(self.outputs), sum(step.count for step, _ in self.entries)
+        for step, operands in reversed(self.entries):
+            values, end = range(end - step.count, end), end - step.count
+            if isinstance(step, Retroactive) or not live.isdisjoint(values):
+                live.update(values, operands)
+        return live
 
 
 class Job(NamedTuple):
@@ -204,6 +314,8 @@ class Job(NamedTuple):
     size: int | None
     """The length of the mapped inputs, if there are any."""
     chunk: int | None = None
+    read: tuple[int, ...] = ()
+    """The costly values that were computed while tracing, even if no output needs them."""
 
 
 def build(
@@ -233,7 +345,7 @@ def build(
         source.line = lines[name] if lines else None
         results: Sequence[Any]
         if isinstance(step, Input):
-            type = step.meta.type
+            type = step.meta.type.with_shape(step.shape or step.meta.shape)
             tensors.append(leaf(type.with_shape((length, *type.shape)) if step.mapped else type))
             results = [ELEMENT(tensors[-1], name=name) if step.mapped else tensors[-1]]
         elif isinstance(step, Number):

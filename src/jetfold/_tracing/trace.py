@@ -11,7 +11,7 @@ from torch import Tensor
 from jetfold import _torch
 from jetfold._errors import BatchedValueError, unsupported, user_line
 from jetfold._lowerings.registry import LOWERINGS
-from jetfold._tracing import tape
+from jetfold._tracing import signature_cache, tape
 from jetfold._tracing.aliasing.captured import Outside
 from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.intercept.fallback import announce, fallback
@@ -23,7 +23,7 @@ from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.tape import AUTOGRAD, EXTERNAL, NUMBERS, Entry, Input, Job, Meta, Step
 from jetfold._tracing.values import Values
 
-_signatures: dict[tuple[Any, ...], Signature | None] = {}
+_signatures = signature_cache.known
 _numbers: dict[int, tuple[int, ...]] = {}
 """The `numbers` of each lowering, by its operation's `id`: an operation is slow to hash."""
 _READING = "reading a tensor's value"
@@ -301,16 +301,14 @@ class Trace:
         self, key: Any, op: Any, args: Any, kwargs: Any, numbers: tuple[int, ...], fall: bool
     ) -> Signature | None:
         application = application_of(self, op, args, kwargs, numbers)
-        with _torch.Suspended():
+
+        def trial() -> Signature | None:
             if fall:
-                signature: Signature | None = fallback(application)
-            else:
-                signature = lowered(application, LOWERINGS[op].function if op in LOWERINGS else op)
-        if len(_signatures) > tape.MEMO_SIZE:
-            _signatures.clear()
-        if signature is not None or op in LOWERINGS:  # the `id` must stay in use
-            _signatures[key] = signature
-        return signature
+                return fallback(application)
+            return lowered(application, LOWERINGS[op].function if op in LOWERINGS else op)
+
+        with _torch.Suspended():
+            return signature_cache.learn(key, application, fall, trial, len(self.entries))
 
     # Values
 

@@ -9,21 +9,31 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._backends.inductor import disk_cache, fingerprint, private, records
+from jetfold._backends.inductor import disk_cache, fingerprint, private, records, symbolic
 from jetfold._backends.inductor.cpu import gemm
 from jetfold._backends.inductor.cpu.tanh import tanh
 from jetfold._backends.inductor.private import Function
 from jetfold._backends.python import Code
 from jetfold._errors import user_line
-from jetfold._graph import LEAF, Graph, Node, Nodes, ancestors, leaf, substitute
+from jetfold._graph import (
+    LEAF,
+    Graph,
+    GuardError,
+    Node,
+    Nodes,
+    ancestors,
+    leaf,
+    substitute,
+    symbols_in,
+)
 from jetfold._kernels import onednn
-from jetfold._primitives import CONVERT, CPU
 from jetfold._rewrites.stacking import stack_products
 from jetfold._schedule import layout, order
 from jetfold._targets.cost import node_cost
@@ -31,6 +41,7 @@ from jetfold._targets.limits import budget_on, device_of
 
 _LONGEST = 2500
 """Nodes. A longer graph would take minutes to compile."""
+_MOST_VERSIONS = 8
 _NO_COMPILER = "there is no working C++ compiler"
 _NOTHING_TO_FUSE = "it computes nothing that could be fused"
 _HEAVY = "it is large, unmapped and nine tenths convolutions and matrix products"
@@ -46,10 +57,18 @@ class _Form(NamedTuple):
     strides: list[tuple[int, ...]]
     length: int | None
     threads: int
-    role: tuple[int | None, int, bool]
+    role: tuple[object, ...]
+    version: int
+    """How many earlier codes for symbolic sizes did not hold at this call's."""
 
 
-_CAUSES = ("other strides", "another length", "another number of threads", "another use")
+_CAUSES = (
+    "other strides",
+    "another length",
+    "another number of threads",
+    "another use",
+    "sizes that break the guards of its other code",
+)
 """One for each field of a form."""
 _latest: dict[str, _Form] = {}
 """The form that each graph was last wanted in, by its fingerprint."""
@@ -105,17 +124,35 @@ def _note_uncompiled(line: str, reason: str) -> None:
     _notices.log(level, "jetfold.jit runs a program at %s uncompiled, because %s.", line, reason)
 
 
-def _sent_scalars(graph: Graph) -> list[Node]:
-    """The numbers that the host works out and sends to a device, such as a changing weight.
+def _is_sent_scalar(x: Node) -> bool:
+    """Whether the host works out a number and sends it to a device, as with a changing weight."""
+    return (
+        x.op is p.CONVERT
+        and x.device != p.CPU == x.args[0].device
+        and all(y.device == p.CPU and not y.shape for y in ancestors(x.args))
+    )
 
-    Inductor would copy each, which waits for the device. Uncompiled code need not.
+
+def _computed_first(graph: Graph) -> list[Node]:
+    """The values that uncompiled code computes, and hands to the compiled code.
+
+    Inductor would copy each number that is sent to a device, which waits for that device. It would
+    compile again for each size of a factory such as `triu_indices`. And on a CPU an index out of
+    range would end the process, since its threads cannot raise.
     """
-    return [
-        x
-        for x in ancestors(graph.outputs)
-        if x.op is CONVERT and x.device != CPU == x.args[0].device
-        if all(y.device == CPU and not y.shape for y in ancestors(x.args))
-    ]
+    indices: set[Node] = set()
+    found = []
+    for x in ancestors(graph.outputs):
+        if not x.inexact and x.device == p.CPU and indices.issuperset(x.args):
+            indices.add(x)
+        factory = not x.args and x.op not in (p.IOTA, p.SIZE, p.BASIS)
+        if (
+            _is_sent_scalar(x)
+            or (factory and symbols_in(tuple(x.params.values())))
+            or (x.op is p.POSITION and x in indices)
+        ):
+            found.append(x)
+    return found
 
 
 def compile_with_inductor(
@@ -125,49 +162,112 @@ def compile_with_inductor(
     n: int | None,
     owned: int,
     tile: bool,
+    sizes: Sequence[int] = (),
 ) -> Callable[..., list[Tensor]] | None:
-    """A function of the graph's inputs, or `None` if it is to run uncompiled."""
+    """A function of the graph's inputs, or `None` if it is to run uncompiled.
+
+    Given examples of its symbolic `sizes`, the function takes their values after the inputs.
+    """
     if (reason := why_uncompiled(graph)) is not None:
         if reason == _NO_COMPILER:
             _warn_once("compiler", "found no working C++ compiler")
         _note_uncompiled(user_line(), reason)
         return None
-    if scalars := _sent_scalars(graph):
-        send = Code(Graph(graph.inputs, scalars), [None] * len(graph.inputs), unit).function
-        sent = {x: leaf(x.type) for x in scalars}
-        rest = Graph([*graph.inputs, *sent.values()], substitute(graph.outputs, sent))
-        inner = compile_with_inductor(rest, [*examples, *send(n, *examples)], unit, n, owned, tile)
-        return inner and (lambda *args: inner(*args, *send(n, *args)))
+    if not (first := _computed_first(graph)):
+        return _compiled(graph, examples, unit, n, owned, tile, sizes, ())
+    compute = Code(Graph(graph.inputs, first), [None] * len(graph.inputs), unit).function
+    given, count = {x: leaf(x.type) for x in first}, len(examples)
+
+    def completed(*args: Any) -> list[Any]:
+        tensors, sizes = args[:count], args[count:]
+        return [*tensors, *compute(sizes[-1] if sizes else n, *tensors, sizes=sizes), *sizes]
+
+    rest = Graph([*graph.inputs, *given.values()], substitute(graph.outputs, given))
+    checked = [given[x] for x in first if x.op is p.POSITION]
+    examples = completed(*examples, *sizes)[: len(rest.inputs)]
+    inner = _compiled(rest, examples, unit, n, owned, tile, sizes, checked)
+    return inner and (lambda *args: inner(*completed(*args)))
+
+
+def _compiled(
+    graph: Graph,
+    examples: Sequence[Tensor],
+    unit: int | None,
+    n: int | None,
+    owned: int,
+    tile: bool,
+    sizes: Sequence[int],
+    checked: Nodes,
+) -> Callable[..., list[Tensor]] | None:
+    """`checked` are the inputs that hold indices which are known to be in range."""
     read = set(ancestors(graph.outputs))
     used = [i for i, node in enumerate(graph.inputs) if node in read]
-    strides = [layout.packed(tuple(examples[i].shape), examples[i].stride()) for i in used]
-    graph = Graph([graph.inputs[i] for i in used], graph.outputs)
+    shapes = [graph.inputs[i].shape if sizes else tuple(examples[i].shape) for i in used]
+    strides = [layout.packed(x, examples[i].stride()) for i, x in zip(used, shapes, strict=True)]
+    graph, count = Graph([graph.inputs[i] for i in used], graph.outputs), len(examples)
+    varying = [bool(symbols_in(x)) for x in strides]
 
-    def arranged(args: Sequence[Tensor]) -> list[Tensor]:
+    def arranged(args: Sequence[Any]) -> list[Any]:
         """Compiled code is for one layout of each input."""
-        return [
-            x if (x := args[i]).stride() == wanted else _restrided(x, wanted)
-            for i, wanted in zip(used, strides, strict=True)
-        ]
+        sizes, tensors = args[count:], []
+        for i, steps, varies in zip(used, strides, varying, strict=True):
+            wanted = symbolic.at(steps, sizes) if varies else steps
+            tensors.append(x if (x := args[i]).stride() == wanted else _restrided(x, wanted))
+        return [*tensors, *sizes]
 
-    def build(folder: Path, source: str | None) -> Function:
-        stacked = Graph(graph.inputs, stack_products(graph.outputs))
-        code = Code(stacked, strides, unit, target="compiler", owned=owned, mm=gemm.traced_mm)
-        inputs = [x.detach().clone() for x in arranged(examples)]
-        inputs = [_restrided(x, wanted) for x, wanted in zip(inputs, strides, strict=True)]
-        return _compile(lambda *xs: code.function(n, *xs), inputs, folder, source, tile)
+    def version(number: int, args: Sequence[Any]) -> _Compiled | None:
+        sizes = args[count:]
 
-    form = _Form(strides, n, torch.get_num_threads(), (unit, owned, tile))
-    try:
-        function = _torch.callers_context().run(_load_or_build, graph, form, tile, build)
-        return _Compiled(function, arranged, owned)
-    except Exception as error:
-        message = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        _failures[fingerprint.of_graph(graph)] = message
-        if "failure" in _warned:
-            _note_uncompiled(user_line(), f"Inductor failed ({message})")
-        _warn_once("failure", f"could not compile ({message})")
-        return None
+        def build(folder: Path, source: str | None) -> Function:
+            stacked = Graph(graph.inputs, stack_products(graph.outputs))
+            code = Code(stacked, strides, unit, target="compiler", owned=owned, mm=gemm.traced_mm)
+            pairs = zip(arranged(args), strides, strict=False)
+            inputs = [_restrided(x.detach().clone(), symbolic.at(s, sizes)) for x, s in pairs]
+            if not sizes:
+                return _compile(
+                    lambda *xs: code.function(n, *xs), inputs, None, folder, source, tile
+                )
+            fakes, cut = (
+                symbolic.Inputs([x.type for x in graph.inputs], strides, sizes),
+                len(inputs),
+            )
+            program = lambda *xs: code.function(xs[-1], *xs[:cut], sizes=xs[cut:])
+            return _compile(program, [*inputs, *sizes], fakes, folder, source, tile)
+
+        role = (unit, owned, tile, len(sizes), [x in checked for x in graph.inputs])
+        form = _Form(strides, n, torch.get_num_threads(), role, number)
+        try:
+            function = _torch.callers_context().run(_load_or_build, graph, form, tile, build)
+            return _Compiled(function, arranged, owned)
+        except Exception as error:
+            message = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            _failures[fingerprint.of_graph(graph)] = message
+            if "failure" in _warned:
+                _note_uncompiled(user_line(), f"Inductor failed ({message})")
+            _warn_once("failure", f"could not compile ({message})")
+            return None
+
+    first = version(0, [*examples, *sizes])
+    return _Versions(first, version) if first and sizes else first
+
+
+class _Versions:
+    """The codes of a graph with symbolic sizes. Each holds where Inductor's own guards do."""
+
+    def __init__(
+        self, first: "_Compiled", make: Callable[[int, Sequence[Any]], "_Compiled | None"]
+    ) -> None:
+        self.made: dict[int, _Compiled | None] = {0: first}
+        self.make = make
+
+    def __call__(self, *args: Tensor | int) -> list[Tensor]:
+        for number in range(_MOST_VERSIONS):
+            if number not in self.made:
+                self.made[number] = self.make(number, args)
+            if (code := self.made[number]) is not None:
+                with contextlib.suppress(GuardError):
+                    return code(*args)
+        raise GuardError("no compiled code holds at these sizes")
 
 
 def _load_or_build(
@@ -224,33 +324,43 @@ def _reported(graph: Graph, cause: str) -> Iterator[None]:
 
 
 def _compile(
-    program: Function, inputs: list[Tensor], folder: Path, source: str | None, tile: bool
+    program: Function,
+    inputs: list[Any],
+    fakes: symbolic.Inputs | None,
+    folder: Path,
+    source: str | None,
+    tile: bool,
 ) -> Function:
     """Given the hash of jetfold's `source`, this also leaves a record for later processes."""
-    module = private.to_fx(program, inputs, replaced={torch.ops.aten.tanh.default: tanh})
+    traced: list[Any] = inputs if fakes is None else [*fakes.tensors, *fakes.sizes]
     with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.nullcontext() if fakes is None else fakes.tracing())
+        module = private.to_fx(program, traced, replaced={torch.ops.aten.tanh.default: tanh})
+        if fakes is not None and fakes.has_fixed_a_size:
+            raise ValueError("one of its operations would be compiled again for each size")
         if gemm.is_called_by(module):
             stack.enter_context(private.meanwhile(gemm.kernel))
         generated = stack.enter_context(private.loaded_programs())
-        compiled = private.inductor_compile(module, inputs, folder)
+        compiled = private.inductor_compile(module, traced, folder)
+    condition = None if fakes is None else fakes.condition()
     if source is None:
-        return compiled
-    return records.save(folder, source, module, compiled, generated, inputs, tile)
+        return symbolic.guarded(compiled, condition)
+    return records.save(folder, source, module, compiled, generated, inputs, tile, condition)
 
 
 class _Compiled:
     """Inductor may return one tensor for two equal results. The first call shows where it does."""
 
     def __init__(
-        self, function: Function, arranged: Callable[[Sequence[Tensor]], list[Tensor]], owned: int
+        self, function: Function, arranged: Callable[[Sequence[Any]], list[Any]], owned: int
     ) -> None:
         self.function, self.arranged, self.owned = function, arranged, owned
         self.shared: list[int] | None = None
 
-    def __call__(self, *args: Tensor) -> list[Tensor]:
+    def __call__(self, *args: Tensor | int) -> list[Tensor]:
         results = list(self.function(*self.arranged(args)))
         if self.shared is None:
-            others = [x for x in (*args, *results) if x is not None]
+            others = [x for x in (*args, *results) if isinstance(x, Tensor)]
             counts = Counter(map(_torch.storage_id, others))
             self.shared = [
                 i for i in range(self.owned) if counts[_torch.storage_id(results[i])] > 1

@@ -147,7 +147,7 @@ def to_fx(
 
     With `fake`, no kernel runs.
     """
-    _import_dynamo()
+    import_dynamo()
     from torch.fx.experimental.proxy_tensor import make_fx
 
     module: torch.fx.GraphModule = make_fx(
@@ -157,7 +157,7 @@ def to_fx(
 
 
 @functools.cache
-def _import_dynamo() -> None:
+def import_dynamo() -> None:
     """Inductor and `make_fx` import it, which makes Inductor's folder or fails. So we pick one."""
     with lock, contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # tracing alone loads no code, so any folder will do
@@ -212,7 +212,7 @@ def _choose_instructions() -> None:
 @contextlib.contextmanager
 def _working_in(folder: Path) -> Iterator[None]:
     """Meanwhile Inductor reads code only from `folder` and from other entries of the disk cache."""
-    _import_dynamo()
+    import_dynamo()
     with lock:
         _choose_instructions()
         with folders.redirected(folder), _torch.inductor_patched(_checked_header, _shared_kernel):
@@ -229,7 +229,7 @@ def meanwhile(task: Callable[[], object]) -> Iterator[None]:
 
 def build_library(source: Path, flags: Sequence[str]) -> None:
     """Build C++ with OpenMP into a `.so` file beside the source, or raise `RuntimeError`."""
-    _import_dynamo()
+    import_dynamo()
     from torch._inductor import cpp_builder
 
     options = cpp_builder.CppTorchDeviceOptions(device_type="cpu", extra_flags=flags)
@@ -248,6 +248,11 @@ def loaded_programs() -> Iterator[list[ModuleType]]:
     modules += PyCodeCache.modules[before:]
 
 
+def example(size: int | torch.SymInt) -> int:
+    """A size as it is in the call that is being compiled for. It leaves no guard."""
+    return size if isinstance(size, int) else int(size.node.hint)
+
+
 def inductor_calls(
     op: Callable[..., Tensor],
     name: str,
@@ -259,7 +264,7 @@ def inductor_calls(
     The code knows it by `name`. The tensors come with any strides. The buffer is contiguous, and
     `shape(*shapes)` its size.
     """
-    _import_dynamo()
+    import_dynamo()
     from torch._inductor import ir, lowering, select_algorithm
 
     algorithms: Any = select_algorithm
@@ -292,13 +297,19 @@ def inductor_compile(
     with _working_in(folder), contextlib.ExitStack() as stack:
         from torch._inductor import codecache, standalone_compile
 
-        if not _headers and {x.device.type for x in inputs} == {"cpu"}:
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
+        if not _headers and {x.device.type for x in tensors} == {"cpu"}:
             # Asking for any kernel precompiles the header that all of them will wait for.
             ask = codecache.CppPythonBindingsCodeCache.load_pybinding_async
             stack.enter_context(meanwhile(lambda: ask([], "// never built")))
         options = {"config_patches": changes}
         compiled: Function = standalone_compile(
-            module, list(inputs), dynamic_shapes="from_example_inputs", options=options
+            module,
+            list(inputs),
+            dynamic_shapes="from_example_inputs"
+            if len(tensors) == len(inputs)
+            else "from_tracing_context",
+            options=options,
         )
     return compiled
 

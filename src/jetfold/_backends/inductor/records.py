@@ -15,7 +15,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from jetfold._backends.inductor import private
+from jetfold._backends.inductor import private, symbolic
 from jetfold._backends.inductor.cpu import gemm, standalone
 from jetfold._backends.inductor.private import Function
 
@@ -31,6 +31,8 @@ class Record(TypedDict):
     artifact: bool
     uses_gemm: bool
     standalone: standalone.Program | None
+    condition: str | None
+    """What symbolic sizes must satisfy."""
 
 
 def _after(tables: Sequence[Tensor], function: Function) -> Function:
@@ -57,7 +59,7 @@ def load(folder: Path, source: str, tile: bool) -> Function | None:
         _log.debug("could not load the program in %s: %r", folder, error)
         return None
     _log.debug("loaded the %s form of the program in %s", form, folder)
-    return _after(record["tables"], function)
+    return symbolic.guarded(_after(record["tables"], function), record["condition"])
 
 
 def save(
@@ -66,13 +68,14 @@ def save(
     graph: torch.fx.GraphModule,
     compiled: Function,
     generated: Sequence[ModuleType],
-    inputs: Sequence[Tensor],
+    inputs: Sequence[Tensor | int],
     tile: bool,
+    condition: str | None,
 ) -> Function:
     """Keep what Inductor has `compiled` and `generated` for a graph, and give the form to run."""
     tables = [x for _, x in graph.named_buffers(remove_duplicate=False)]
     function, program = compiled, None
-    if len(generated) == 1 and all(x.device.type == "cpu" for x in inputs):
+    if len(generated) == 1 and all(x.is_cpu for x in inputs if isinstance(x, Tensor)):
         try:
             extracted = standalone.extract(generated[0])
             direct = _after(tables, standalone.load(extracted, folder, tile))
@@ -88,9 +91,10 @@ def save(
             artifact=artifact,
             uses_gemm=gemm.is_called_by(graph),
             standalone=program,
+            condition=condition,
         )
         torch.save(record, folder / _RECORD)
-    return function
+    return symbolic.guarded(function, condition)
 
 
 def _check_same(results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:

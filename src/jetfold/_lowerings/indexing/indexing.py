@@ -9,43 +9,15 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._graph import Node, Number, Primitive, Shape, axis_rules
+from jetfold._graph import Node, Number, Shape
 from jetfold._lowerings.registry import Computed, aten, decomposition, lowering, require
 
 MASKS = (torch.bool, torch.uint8)
 
 
-def _position_kernel(index: Tensor, size: int, wraps: bool) -> Tensor:
-    """A look-up in 0, 1, ..., size - 1 raises IndexError without reading a value in Python."""
-    if not wraps:
-        index = torch.where(index < 0, size, index)
-    flat = index.reshape(-1)
-    if type(index) is Tensor and size > max(index.numel(), 1 << 14):  # too long to write out
-        found = flat.new_zeros(()).expand(size)[flat] + flat % size
-    else:
-        found = torch.arange(size, device=index.device)[flat]
-    return found.reshape(index.shape)
-
-
-def _simplify_position(index: Node, size: int, wraps: bool) -> Node | None:
-    if index.op is p.BROADCAST and index.size:
-        return p.broadcast(POSITION(index.args[0], size=size, wraps=wraps), index.shape)
-    return index if index.op is p.IOTA and index.size <= size else None
-
-
-POSITION: Primitive = Primitive(
-    "position",
-    lambda index, size, wraps: index.type,
-    _position_kernel,
-    batch=p.batch_leading(),
-    axes=axis_rules.broadcasting,
-    simplify=_simplify_position,
-)
-
-
 def position(index: Node, x: Node, size: int, wraps: bool = False) -> Node:
     """A checked int64 index, on the device of `x`. With `wraps`, negatives count from the end."""
-    return POSITION(p.convert(index, torch.int64, x.device), size=size, wraps=wraps)
+    return p.POSITION(p.convert(index, torch.int64, x.device), size=size, wraps=wraps)
 
 
 def with_axis(x: Node) -> Node:

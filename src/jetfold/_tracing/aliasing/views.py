@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +15,7 @@ from jetfold._graph import Node, leaf, substitute
 from jetfold._lowerings.movement.windows import UNFOLD
 from jetfold._lowerings.pointwise.conversions import BITCAST
 from jetfold._tracing.signature import Signature
-from jetfold._tracing.tape import Meta, Step
+from jetfold._tracing.tape import Meta, Sizes, Step
 
 if TYPE_CHECKING:
     from jetfold._tracing.trace import Trace
@@ -62,6 +62,19 @@ class WriteBack(Step):
     view: Signature
     index: int
     line: str
+    """The user's line, only if some of the view's results overlap."""
+
+    @property
+    def family(self) -> Hashable:
+        refused = self.line and overlaps(self.view.metas[self.index])
+        return self.view.family, self.index, self.line, refused
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.view.sizes
+
+    def resized(self, sizes: Iterator[int]) -> Step:
+        return replace(self, view=self.view.resized(sizes))
 
     def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
         parent, value, *place = operands

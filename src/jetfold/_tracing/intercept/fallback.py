@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from jetfold._autodiff.opaque import Flags, Function, opaque
 from jetfold._errors import FallbackWarning, unsupported, user_line
-from jetfold._graph import Node
+from jetfold._graph import Node, symbols_in
 from jetfold._tracing.signature import Application, Signature, metas_of
-from jetfold._tracing.tape import Step
+from jetfold._tracing.tape import Sizes, Step
 
 if TYPE_CHECKING:
     from jetfold._tracing.trace import Trace
@@ -79,6 +79,22 @@ class Fallback(Step):
     heavy = True
 
     @property
+    def family(self) -> Hashable:
+        return self.signature.family, self.line
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.signature.sizes
+
+    def resized(self, sizes: Iterator[int]) -> Step:
+        """The operation runs with the arguments that it was recorded with, so they are taken."""
+        resized, recorded = self.signature.resized(sizes), self.signature.application
+        for symbol in symbols_in((*resized.application.args, *resized.application.kwargs.values())):
+            int(symbol.size)
+        resized.application = recorded
+        return replace(self, signature=resized)
+
+    @property
     def engine(self) -> Autograd:
         return Autograd(str(self.signature.application.op), self.line)
 
@@ -87,7 +103,9 @@ class Fallback(Step):
         return self.signature.unpack(self.signature.application.run(dense))
 
     def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
-        return opaque(self, operands, [meta.type for meta in self.signature.metas])
+        metas = self.signature.metas
+        pairs = zip(metas, self.signature.shapes or [meta.shape for meta in metas], strict=True)
+        return opaque(self, operands, [meta.type.with_shape(shape) for meta, shape in pairs])
 
     def replay(self, operands: Sequence[Any]) -> Sequence[Tensor]:
         return self(*operands)
@@ -95,7 +113,7 @@ class Fallback(Step):
 
 def fallback(application: Application) -> Signature:
     result = metas_of(application.probe()[0], application.device)
-    return Signature(application, application.run, result, view=False)
+    return Signature(application, None, result, view=False)
 
 
 def announce(trace: Trace, signature: Signature, flags: int) -> Fallback:

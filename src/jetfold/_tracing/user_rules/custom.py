@@ -56,6 +56,7 @@ class Context:
         self._dirty: tuple[Any, ...] = ()
         self._constant: tuple[Any, ...] = ()
         self._materialize = True
+        self._types: tuple[Type | None, ...] = ()
         self._hooks: dict[int, Callable[..., Any]] = {}
 
     @property
@@ -103,15 +104,15 @@ class FunctionCall(Step):
     """
 
     has_jvp: bool
-    arguments: tuple[Type | None, ...]
-    """The type of each argument that is a tensor."""
+    arguments: Flags
+    """Which arguments are tensors. The context has their types, since sizes differ among calls."""
     results: Flags
     count: int = field()
     line: str
 
     @property
     def inputs(self) -> int:
-        return sum(type is not None for type in self.arguments)
+        return sum(self.arguments)
 
     def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
         options = {"inputs": self.inputs, "outputs": self.count, "maps": (), "owner": None}
@@ -147,7 +148,7 @@ class FunctionCall(Step):
             ]
         else:
             cts = [None if ct is None or is_absent(ct) else ct for ct in cts]
-        cts, flags = spread(cts, self.results), [t is not None for t in self.arguments]
+        cts, flags = spread(cts, self.results), self.arguments
         context.needs_input_grad = tuple(map(bool, spread(wanted, flags)))
         gradients = rule(context, *cts)
         gradients = gradients if isinstance(gradients, tuple) else (gradients,)
@@ -158,7 +159,7 @@ class FunctionCall(Step):
             )
         for hook in () if transposing else context._hooks.values():
             gradients = self._run_hook(hook, gradients, tuple(cts)) or gradients
-        triples = zip(gradients, self.arguments, context.needs_input_grad, strict=False)
+        triples = zip(gradients, context._types, context.needs_input_grad, strict=False)
         return [_conform(gradient, type) for gradient, type, want in triples if want and type]
 
     def _run_hook(self, hook: Any, gradients: Any, cts: Any) -> Any:
@@ -172,11 +173,11 @@ class FunctionCall(Step):
     def _jvp(self, context: Context, saved: Any, tangents: Any, wanted: Flags) -> list[Tensor]:
         if context._for_forward is not None:
             context.saved_tensors = context._for_forward
-        tangents = spread(tangents, [type is not None for type in self.arguments])
+        tangents = spread(tangents, self.arguments)
         if context._materialize:
             tangents = [
                 _conform(t, type) if type and _inexact(type) else t
-                for t, type in zip(tangents, self.arguments, strict=True)
+                for t, type in zip(tangents, context._types, strict=True)
             ]
         results = context._cls.jvp(context, *tangents)
         results = results if isinstance(results, tuple) else (results,)
@@ -283,7 +284,8 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
     vars(context).update({name: _converted(x, save) for name, x in vars(context).items()})
     roots = [*vars(context).values(), cls.backward, cls.vjp, cls.jvp]
     captures = Captures(trace, roots, saved, forward)
-    arguments = tuple(trace.ref(x).meta.type if _is_dense(x) else None for x in args)
+    context._types = tuple(trace.ref(x).meta.type if _is_dense(x) else None for x in args)
+    arguments = tuple(map(_is_dense, args))
     kinds = tuple(isinstance(item, Tensor) for item in items)
     step = FunctionCall(_torch.defines(cls, "jvp"), arguments, kinds, len(outputs), user_line())
     values = [trace.value_of(x) for x in outputs]

@@ -64,9 +64,9 @@ def _parts(m: int, k: int, n: int) -> int:
 
 def suits(a: Tensor, b: Tensor) -> bool:
     """Whether `mm` can run `a @ b`, and gains by it."""
-    (m, k), n = a.shape, b.shape[1]
+    m, k, n, step = map(private.example, (*a.shape, b.shape[1], a.stride(1)))
     jobs = max(_jobs(m, n), _parts(m, k, n))
-    best_case = min(m, k, n) >= _LARGE and a.stride(1) == 1
+    best_case = min(m, k, n) >= _LARGE and step == 1
     return (
         onednn.avoids_blas(a.dtype, a.device, even_if_fast=best_case)
         and min(m, k, n) > 1
