@@ -40,6 +40,7 @@ with required():
         (torch.Tensor, "_make_subclass"),
         (torch.Tensor, "__new__"),
         (torch.nn.Parameter, "__new__"),
+        (torch, "compile"),
         (torch.nn.RNNBase, "flatten_parameters"),
     )
     _STATIC = ("_make_subclass", "__new__")
@@ -78,6 +79,15 @@ def _is_native(schema: torch.FunctionSchema) -> bool:
     return str(schema.arguments[0].type).startswith("__torch__.torch.classes.")
 
 
+def _compile(function: object = None, /, **options: object) -> object:
+    """`torch.cond` and its kin compile a function of theirs, and Dynamo would skip it for a trace.
+
+    It would then skip it for good, and they would fail outside a trace too.
+    """
+    is_pytorchs = inspect.isfunction(function) and function.__module__.startswith("torch.")
+    return function if is_pytorchs and options.get("fullgraph") else NotImplemented
+
+
 def _can_be_traced(cls: type) -> bool:
     return issubclass(cls, Wrapper) or (issubclass(cls, torch.Tensor) and has_plain_kernels(cls))
 
@@ -107,6 +117,7 @@ class Patches:
         self._methods: tuple[Callable[..., Any], ...] = (
             *(self._interpret, self._interpret),
             *(self._as_subclass, self._make_subclass, self._new, self._parameter),
+            _compile,
             lambda layer: None,
         )
         self._originals: list[Callable[..., Any]] = []

@@ -52,6 +52,8 @@ def stacked(trace: Trace, tensor: Tensor, levels: Sequence[Level]) -> int:
 
 def physical(trace: Trace, tensor: Tensor, levels: Sequence[Level], what: str) -> Tensor:
     """The real values of `stacked`."""
+    if trace.outside.fence is not None:
+        trace.outside.fence.refuse_effect(what)
     return trace.evaluate(stacked(trace, tensor, levels), what)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -36,9 +36,26 @@ def without_subclass(tensor: Tensor) -> Tensor:
         return Tensor.as_subclass(tensor, Tensor)
 
 
+class Fence(NamedTuple):
+    """A branch or a loop's body is being recorded once, however often it is to run."""
+
+    what: str
+    first: int
+    """Its first value. It must not change a tensor that holds an earlier one."""
+    draws: bool
+    """Whether it may draw random numbers or call other ranks, as it would while it is recorded."""
+
+    def refuse_effect(self, effect: str) -> None:
+        if not self.draws:
+            raise unsupported(
+                f"{effect} in {self.what}", "Do that outside, and pass the result in."
+            )
+
+
 class Outside:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
+        self.fence: Fence | None = None
         self.captured: dict[int, tuple[Ref, Tensor]] = {}
         """By the tensor's `id`."""
         self.originals: dict[Ref, Tensor] = {}

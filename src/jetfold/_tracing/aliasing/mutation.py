@@ -69,6 +69,10 @@ def write(trace: Trace, ref: Ref, value: int) -> None:
 
 def _check_write(trace: Trace, ref: Ref, value: int) -> None:
     root, meta = ref.root or ref, ref.meta
+    fence = trace.outside.fence
+    if fence and (root.value < fence.first or root in trace.outside.originals):
+        what = f"changing a tensor from outside {fence.what}"
+        raise unsupported(what, "Return the new value instead.")
     if trace.flags[value] & trace.mapping & ~root.levels:
         raise RuntimeError(
             f"vmap: cannot write a mapped value in place into a tensor that is not mapped (at "

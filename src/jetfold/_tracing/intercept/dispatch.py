@@ -26,6 +26,8 @@ _ROUTES: dict[int, tuple[Any, list[Route]]] = {}
 
 
 class Recorder(_torch.DispatchMode):
+    supports_higher_order_operators = True  # so that those without a rule are refused by name
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
 
@@ -47,6 +49,9 @@ class Recorder(_torch.DispatchMode):
 
 def _routes(op: Any) -> list[Route]:
     """The ways to record an operation, best first. Each may decline."""
+    if not isinstance(op, _torch.OpOverload):
+        remedy = "Write it with vmap, torch.cond, torch.while_loop or a Python loop."
+        raise unsupported(f"the higher-order operator {op}", remedy)
     if op in _SPECIAL:
         return [_SPECIAL[op]]
     if op.namespace == collectives.IN_PLACE:

@@ -1,6 +1,5 @@
 """The function mode: a short cut for common calls, and calls that never reach the dispatcher."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from jetfold._tracing.aliasing import storage, to_python
 from jetfold._tracing.aliasing.mutation import rebind
 from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.intercept import subscripts
+from jetfold._tracing.loops.operators import cond, scan, while_loop
 from jetfold._tracing.placeholder import Placeholder, placeholder
 from jetfold._tracing.subclasses import intercepts_calls
 from jetfold._tracing.trace import Trace
@@ -194,13 +194,14 @@ def _transposed(trace: Trace, func: Any, tensor: Tensor) -> Any:
     return func(tensor)
 
 
-def _cond(trace: Trace, func: Any, test: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
-    """`torch.cond`. Where the test has no one value, both branches run, as in `torch.func`."""
-    with _torch.function_mode(Interceptor(trace)):
-        if not isinstance(test, Tensor) or trace.has_value(test):
-            return (if_true if test else if_false)(*operands)
-        choose = functools.partial(torch.where, test.reshape(()).bool())
-        return _torch.tree_map(choose, if_true(*operands), if_false(*operands))
+def _calling_back(operator: Callable[..., object]) -> Callable[..., object]:
+    """This mode is off while it answers a call, but the user's functions need it."""
+
+    def special(trace: Trace, func: object, *args: object) -> object:
+        with _torch.function_mode(Interceptor(trace)):
+            return operator(trace, *args)
+
+    return special
 
 
 def _storage_offset(trace: Trace, func: Any, tensor: Tensor) -> Any:
@@ -243,7 +244,9 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     **{getattr(torch, name): _factory for name in _FACTORIES.split()},
     **{getattr(Tensor, name): _factory for name in _METHOD_FACTORIES.split()},
     torch.tensor: _tensor,
-    torch.ops.higher_order.cond: _cond,
+    torch.ops.higher_order.cond: _calling_back(cond),
+    torch.ops.higher_order.while_loop: _calling_back(while_loop),
+    torch.ops.higher_order.scan: _calling_back(scan),
     torch.broadcast_tensors: _broadcast,
     Tensor.T.__get__: _transposed,  # type: ignore[attr-defined]
 }

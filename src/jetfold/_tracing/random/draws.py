@@ -41,6 +41,8 @@ def draw_in_rule() -> DrawInRuleError:
 
 
 def draw(trace: Trace, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if trace.outside.fence is not None:
+        trace.outside.fence.refuse_effect(f"the random operation {op}")
     if any(level.randomness == "refused" for level in trace.maps):
         raise draw_in_rule()
     if "error" in (*trace.directions, *(level.randomness for level in trace.maps)):
