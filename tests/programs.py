@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as nnf
 from torch import nn
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import jetfold
@@ -109,7 +110,7 @@ def every_plan(f, *args, only=None):
     """The results of each candidate that the planner considers, by name, and the winner's name."""
     job = trace_call(f, args, new_trace())[0].job
     staged = build(job.tape, job.numbers)
-    found = plan(staged, assumable(staged, job.tensors))
+    found = plan(staged, assumable(staged, job.tensors), exhaustive=True)
     results = {
         candidate.name: planned(staged, Plan([candidate], []), job.tensors)(job.tensors, Call())
         for candidate in found.candidates
@@ -123,6 +124,17 @@ def gradients(outputs, inputs, **options):
     if not loss.requires_grad:
         return [torch.zeros_like(x) for x in inputs]
     return torch.autograd.grad(loss, list(inputs), materialize_grads=True, **options)
+
+
+def assert_every_plan_agrees(f, x, weights):
+    """With the nesting as written, in its results and in their gradients."""
+    results, _ = every_plan(f, x)
+    wanted = [*[x] * x.requires_grad, *weights]
+    with_gradients = lambda ys: (ys, gradients(ys, wanted, retain_graph=True) if wanted else ())
+    expected = with_gradients(results.pop("as written"))
+    assert results
+    for name, actual in results.items():
+        assert_close(with_gradients(actual), expected, msg=lambda s, name=name: f"{name}: {s}")
 
 
 class Kernels(TorchDispatchMode):
@@ -147,9 +159,11 @@ class Kernels(TorchDispatchMode):
         return result
 
 
-def vectors_per_point(operator, inputs, outputs, activation=nn.Tanh, wrap=jetfold.vmap, points=7):
+def vectors_per_point(
+    operator, inputs, outputs, activation=nn.Tanh, wrap=jetfold.vmap, points=7, width=96
+):
     """How many vectors a pointwise operator sends through a network's one square layer."""
-    net, x = mlp([inputs, 96, 96, outputs], activation), torch.randn(points, inputs).double()
-    with torch.no_grad(), Kernels(96) as kernels:
+    net, x = mlp([inputs, width, width, outputs], activation), torch.randn(points, inputs).double()
+    with torch.no_grad(), Kernels(width) as kernels:
         wrap(operator(net))(x)
     return kernels.rows / len(x)

@@ -9,7 +9,6 @@ from programs import KINKED, SINGULAR, SMOOTH, every_plan, gradients, random_pro
 from torch.testing import assert_close
 
 import jetfold
-from jetfold._planner.methods import symmetry
 
 
 def by_vmap_of_jvp(f):
@@ -132,8 +131,7 @@ def test_plans_of_several_arguments_and_outputs(seed):
 
 
 @pytest.mark.parametrize("seed", seeds(24, quick=10))
-def test_nested_passes_commute_only_where_the_nesting_does(seed, monkeypatch):
-    monkeypatch.setattr(symmetry, "_DEEP", 1)
+def test_nested_passes_commute_only_where_the_nesting_does(seed):
     rng = random.Random(seed)
     n = rng.choice([2, 3, 4])
     partly_frozen = lambda x: x.sin() * x.flip(0).detach()

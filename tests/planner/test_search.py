@@ -110,7 +110,7 @@ def test_third_order_needs_one_vector_for_each_derivative():
         third = jacrev(jacrev(jacrev(u)))
         return lambda x: grad(u)(x)[1] + 6 * u(x) * grad(u)(x)[0] + third(x)[0, 0, 0]
 
-    assert vectors_per_point(kdv, 2, 1) == 5
+    assert vectors_per_point(kdv, 2, 1) == 4  # u, u_x, u_xx, and u_t + u_xxx
 
 
 def test_fourth_order_by_scalar_gradients_needs_five_vectors():
@@ -123,7 +123,7 @@ def test_fourth_order_by_scalar_gradients_needs_five_vectors():
 
 def test_an_inner_hessian_keeps_only_what_the_outer_one_is_asked_for():
     contracted = lambda f: lambda x: torch.einsum("iijj", hessian(hessian(scalar(f)))(x))
-    assert vectors_per_point(contracted, 5, 1) <= 43
+    assert vectors_per_point(contracted, 5, 1) == 27
 
 
 USES_OF_HIGHER_ORDERS = [
@@ -149,7 +149,7 @@ def test_every_plan_keeps_the_used_entries_of_a_third_derivative(use, levels):
 @pytest.mark.parametrize("n", [2, 3, 5])
 def test_biharmonic_operator_sends_each_mixed_derivative_once(n):
     biharmonic = lambda f: jetfold.laplacian(jetfold.laplacian(scalar(f)))
-    assert vectors_per_point(biharmonic, n, 1, points=300) == 3 + 2 * n + n * (n + 1) // 2
+    assert vectors_per_point(biharmonic, n, 1, points=300) == 2 + 2 * n + n * (n + 1) // 2
 
 
 class Skewed(torch.autograd.Function):

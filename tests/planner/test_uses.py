@@ -5,21 +5,10 @@ import random
 import pytest
 import torch
 from oracles import randn
-from programs import every_plan, gradients, random_program, vectors_per_point
-from torch.testing import assert_close
+from programs import assert_every_plan_agrees, every_plan, random_program, vectors_per_point
 
 import jetfold
 from jetfold import grad, hessian, jacfwd, jacrev, vmap
-
-
-def assert_every_plan_agrees(f, x, weights):
-    results, _ = every_plan(f, x)
-    expected = results.pop("as written")
-    expected_gradients = gradients(expected, [x, *weights], retain_graph=True)
-    assert results
-    for name, actual in results.items():
-        found = actual, gradients(actual, [x, *weights], retain_graph=True)
-        assert_close(found, (expected, expected_gradients), msg=lambda s, name=name: f"{name}: {s}")
 
 
 def _steps(factor):

@@ -15,7 +15,7 @@ from jetfold._planner.search import Plan, plan
 from jetfold._runtime.autograd import Bridge
 from jetfold._runtime.executable import Call, Loop, strides_of
 from jetfold._runtime.limits import first_graph
-from jetfold._runtime.program import Program, assumable, planned
+from jetfold._runtime.program import Program, assumable, planned, trains
 from jetfold._schedule import order
 from jetfold._schedule.tile_sizes import tiles
 from jetfold._schedule.tiling import LOOP
@@ -51,7 +51,7 @@ def explain(f: Function, *args: Any, stages: bool = False) -> Explanation:
     _, job, staged, _, fallbacks = inspect_call(f, args)
     staged = first_graph(staged, job.tensors)
     with pipeline.recording() as log:
-        found = plan(staged, assumable(staged, job.tensors))
+        found = plan(staged, assumable(staged, job.tensors), backward=trains(job.tensors))
         program, call = planned(staged, found, job.tensors), Call(None, job.chunk)
         listing, codes, peak = _listing(program, job, call)
     if stages:
@@ -82,7 +82,10 @@ def _plans(found: Plan) -> list[str]:
         work = flops(ancestors(candidate.outputs))
         relative = candidate.cost / best.cost if best.cost else 1
         lines.append(f"  {candidate.name:34}{work:>20,} flops{relative:8.2f} × the cost")
-    return lines
+        if candidate.training is not None and best.training:
+            lines[-1] += f", and {candidate.training / best.training:.2f} × with a backward pass"
+    lines += [f"  not built: {reason}" for reason in found.skipped]
+    return lines + [f"the planner met a limit: {limit}" for limit in found.limits]
 
 
 def _listing(program: Program, job: Job, call: Call) -> tuple[list[str], list[Code], int]:

@@ -13,7 +13,7 @@ from jetfold._backends.python import Code
 from jetfold._errors import UnsupportedError, unsupported
 from jetfold._graph import Graph
 from jetfold._limits.rewrite import take_limits
-from jetfold._planner.search import plan
+from jetfold._planner.search import as_written, plan
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.executable import strides_of
 from jetfold._tracing import sparse
@@ -38,9 +38,10 @@ def make_fx(f: Function, tracing_mode: str = "real") -> Function:
         ):
             raise unsupported("a sparse argument or result of make_fx", "Use its values instead.")
         # A module cannot run again as written, so it takes the best plan that needs no check.
-        candidates = plan(Graph(staged.inputs, take_limits(staged.outputs).outputs)).candidates
-        best = next(candidate for candidate in candidates if not candidate.checked)
-        graph = Graph(staged.inputs, drop_markers(best.outputs))
+        staged = Graph(staged.inputs, take_limits(staged.outputs).outputs)
+        unchecked = (x.outputs for x in plan(staged).candidates if not x.checked)
+        best = next(unchecked, None) or as_written(staged.outputs)
+        graph = Graph(staged.inputs, drop_markers(best))
         code = Code(graph, strides_of(job.tensors), target="aten", owned=len(graph.outputs))
         positions = {id(tensor): i for i, tensor in enumerate(job.tensors)}
 

@@ -1,11 +1,10 @@
 """Reverse mode: each node is linearised and transposed, so it reads only what its JVP reads."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from jetfold._autodiff.accumulate import merge_products
 from jetfold._autodiff.activity import activity
-from jetfold._autodiff.forward import is_zero, tangent_of
+from jetfold._autodiff.forward import is_zero, tangents_of
 from jetfold._graph import PART, Node, Nodes, Tangents, leaf, source
 from jetfold._primitives import EMBED, VARIABLE, add_all, concat, resized, zeros
 
@@ -46,19 +45,18 @@ def pull(outputs: Tangents, cotangents: Tangents, inputs: Nodes) -> list[Node | 
     return [_total(pending[node]) if node in pending else totals.get(node) for node in inputs]
 
 
-def cotangents_of(node: Node, cotangent: Any, wanted: Sequence[bool]) -> Tangents:
+def cotangents_of(
+    node: Node, cotangent: Node | Tangents | None, wanted: Sequence[bool]
+) -> Tangents:
     """One node's VJP, for the wanted arguments."""
     op = node.op
     rule = op.pullback or op.transpose
     if rule is not None and (op.pullback is not None or op.jvp is None):
         return rule(node, cotangent, wanted)
     seeds = [leaf(arg.type) if want else None for arg, want in zip(node.args, wanted, strict=True)]
-    tangent = tangent_of(node, seeds)
-    if tangent is None:
-        return [None] * len(seeds)
-    if not node.parts:
-        tangent, cotangent = [tangent], [cotangent]
-    results = iter(pull(tangent, cotangent, [seed for seed in seeds if seed is not None]))
+    cotangents = cotangent if isinstance(cotangent, Sequence) else [cotangent]
+    leaves = [seed for seed in seeds if seed is not None]
+    results = iter(pull(tangents_of(node, seeds), cotangents, leaves))
     return [None if seed is None else next(results) for seed in seeds]
 
 

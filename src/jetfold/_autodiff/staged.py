@@ -4,9 +4,9 @@ Each takes `count` outputs, then its sources, then any vectors. A source is a `V
 `MAPPED` an `ELEMENT`. `literal` expands a node just as it was written.
 """
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from jetfold._autodiff.batching import batch
 from jetfold._autodiff.forward import push
@@ -16,6 +16,7 @@ from jetfold._graph import (
     Node,
     Nodes,
     Primitive,
+    Tangents,
     Type,
     ancestors,
     between,
@@ -23,12 +24,15 @@ from jetfold._graph import (
     leaf,
     loop_length,
     rebuild,
+    substitute,
     without_loops,
 )
 from jetfold._primitives import (
     BASIS,
+    CONTRACT,
     FROM_TILES,
     TO_TILES,
+    arrange,
     convert,
     eq,
     full,
@@ -103,7 +107,7 @@ def _out_of_loops(outputs: Nodes, path: Nodes, elements: Nodes) -> Nodes:
     if not any(node.batched for node in nodes):
         return outputs
 
-    done: dict[Node, Any] = {}
+    done: dict[Node, Node] = {}
     for node in sorted(nodes, key=lambda node: node.serial):
         args = [done.get(arg, arg) for arg in node.args]
         if node.op in (TO_TILES, FROM_TILES):
@@ -117,27 +121,37 @@ def _out_of_loops(outputs: Nodes, path: Nodes, elements: Nodes) -> Nodes:
     return [done.get(node, node) for node in outputs]
 
 
-def jacobian(outputs: Nodes, variables: Nodes, forward: bool, tiled: bool = False) -> list[Any]:
+def jacobian(
+    outputs: Nodes, variables: Nodes, forward: bool, tiled: bool = False
+) -> list[Node | None]:
     """The Jacobian's blocks, by one pass for each variable (forward) or each output (reverse)."""
     if tiled:  # one loop cannot hold another
         nodes = ancestors(outputs, since=min(x.serial for x in variables))
         tiled = not any(is_batched(node.size) for node in nodes)
     if not forward:
-        rows = [_sweep(y, lambda ct, y=y: pull([y], [ct], variables), tiled) for y in outputs]
+        rows = [_sweep(y, functools.partial(_pulled, y, variables), tiled) for y in outputs]
         return [
             None if block is None else reshape(block, y.shape + x.shape)
             for y, row in zip(outputs, rows, strict=True)
             for x, block in zip(variables, row, strict=True)
         ]
-    columns = [_sweep(x, lambda t, x=x: push(outputs, {x: t}), tiled) for x in variables]
+    columns = [_sweep(x, functools.partial(_pushed, outputs, x), tiled) for x in variables]
     return [
-        None if column[i] is None else reshape(move(column[i], 0, -1), y.shape + x.shape)
+        None if (stack := column[i]) is None else reshape(move(stack, 0, -1), y.shape + x.shape)
         for i, y in enumerate(outputs)
         for x, column in zip(variables, columns, strict=True)
     ]
 
 
-def _sweep(node: Node, linear_map: Any, tiled: bool) -> list[Any]:
+def _pulled(output: Node, variables: Nodes, cotangent: Node) -> Tangents:
+    return pull([output], [cotangent], variables)
+
+
+def _pushed(outputs: Nodes, variable: Node, tangent: Node) -> Tangents:
+    return push(outputs, {variable: tangent})
+
+
+def _sweep(node: Node, linear_map: Callable[[Node], Tangents], tiled: bool) -> Tangents:
     """A linear map's results on each one-hot vector shaped like `node`, stacked."""
     size = math.prod(node.shape)
     if size == 1:
@@ -148,7 +162,28 @@ def _sweep(node: Node, linear_map: Any, tiled: bool) -> list[Any]:
     if not tiled or size == 0:
         basis = BASIS(size=size, dtype=node.dtype, device=node.device)
         return batch(results, {seed: reshape(basis, (size, *node.shape))}, size)
-    entries, length = iota(size, node.device), loop_length(size)
-    rows = convert(eq(unsqueeze(TO_TILES(entries, axis=0, size=length), 1), entries), node.dtype)
-    stacks = batch(results, {seed: reshape(rows, (length, *node.shape))}, length)
-    return [None if y is None else FROM_TILES(y, axis=0, size=size) for y in stacks]
+    rows = unit_rows(size, node.type)
+    stacks = batch(results, {seed: reshape(rows, (rows.shape[0], *node.shape))}, rows.shape[0])
+    whole = iter(through_unit_rows([y for y in stacks if y is not None], node))
+    return [None if y is None else FROM_TILES(next(whole), axis=0, size=size) for y in stacks]
+
+
+def unit_rows(size: int, like: Type) -> Node:
+    """The identity matrix, with its rows in a loop. It is never formed whole."""
+    entries = iota(size, like.device)
+    tile = TO_TILES(entries, axis=0, size=loop_length(size))
+    return convert(eq(unsqueeze(tile, 1), entries), like.dtype)
+
+
+def through_unit_rows(outputs: Nodes, like: Node) -> list[Node]:
+    """A product with the `unit_rows` of a node, as a tile of the other operand."""
+    rows, replacements = unit_rows(like.size, like.type), {}
+    for node in between([rows], outputs):
+        if node.op is CONTRACT and node.args.count(rows) == 1:
+            side, labels = node.args.index(rows), node.params["labels"]
+            (row, column), other = labels[side], node.args[1 - side]
+            if not other.batched and row in labels[2] and column not in labels[2]:
+                renamed = [row if label == column else label for label in labels[1 - side]]
+                axis, whole = labels[2].index(row), arrange(other, renamed, labels[2])
+                replacements[node] = TO_TILES(whole, axis=axis, size=rows.shape[0])
+    return substitute(outputs, replacements)

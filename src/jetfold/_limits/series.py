@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from jetfold import _primitives as p
-from jetfold._autodiff.forward import push, tangent_of
+from jetfold._autodiff.forward import push, tangents_of
 from jetfold._graph import Node, Nodes, ancestors, between, leaf, rewrite
 
 _ROUNDINGS = 8
@@ -103,7 +103,7 @@ def _rounding_error(formula: Node, exact: Nodes) -> Node:
         rounded = node.args[:1] if node.op is p.POW else node.args
         for i, arg in enumerate(rounded if node in varying or node.op is p.CONVERT else ()):
             only = [errors.get(arg) if j == i else None for j in range(len(node.args))]
-            if (term := tangent_of(node, only)) is not None:
+            if (term := tangents_of(node, only)[0]) is not None:
                 error = error + p.ABS(term)
         errors[node] = error
     return errors.get(formula, p.like(0, formula))

@@ -1,166 +1,187 @@
-"""A Jacobian or Hessian that the planner may compute in several ways, and each of those ways."""
+"""Derivatives of any order at one point, as one node.
+
+A block of the node applies one operator from each of its axes to an output. An axis is an array of
+operators, of one of three kinds:
+
+    a variable x                   ∂/∂xᵢ for each entry, in the shape of x
+    ALONG(x, V)                    Σᵢ V[r, i] ∂/∂xᵢ for each r, where V is held constant
+    OPERATORS(x, polynomials=...)  some polynomials in the ∂/∂xᵢ
+
+So a Hessian has the axes (x, x), the gradient of a Laplacian has (OPERATORS(x, [Δ]), x), and
+σᵀ H σ has (ALONG(x, σᵀ), ALONG(x, σᵀ)). A block's shape is the output's, followed by each axis's.
+The entries of the variables and the rows of each ALONG, in this order, are the *coordinates*.
+"""
 
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from jetfold import _primitives as p
-from jetfold._autodiff.batching import vmapped
-from jetfold._autodiff.reverse import pull
-from jetfold._graph import Node, Nodes, Primitive, between
-from jetfold._planner.methods.adjoint import hessian_by_adjoints
-from jetfold._planner.methods.taylor import Jets, Stacked, Unrolled, seeds_for
-from jetfold._planner.uses.combinations import Basis, as_matrix, at_pivots
-from jetfold._planner.uses.terms import Terms, block_terms
+from jetfold._autodiff.staged import JACOBIAN, STAGED
+from jetfold._graph import PART, Node, Nodes, Primitive, Shape, Type, between
+from jetfold._planner.algebra.elimination import work_of
+from jetfold._planner.algebra.polynomials import Polynomial, product
 
-HESSIAN = Primitive("hessian", lambda *_, count, types: list(types), None)
-"""A Jacobian of a Jacobian by the same variables: a block for each output and pair of them."""
-
-
-class Method(NamedTuple):
-    name: Literal["forward", "reverse", "taylor", "adjoint"]
-    unrolled: bool
-    directions: Basis
-    """Over the variables' entries, or for "reverse" over the outputs' entries."""
-    second: Basis
-    """For "taylor", over pairs of entries (i · n + j, i <= j); for "adjoint", over the outputs'."""
+ALONG = Primitive("along", lambda x, rows: x.type.with_shape(rows.shape[:1]), None)
+OPERATORS = Primitive(
+    "operators", lambda *xs, polynomials: xs[0].type.with_shape((len(polynomials),)), None
+)
+"""Its polynomials are tuples of items, and number the entries of its own arguments."""
 
 
-def split(node: Node, args: Nodes) -> tuple[Nodes, Nodes]:
-    """The outputs and the variables."""
+class Block(NamedTuple):
+    """By positions among a site's outputs and axes."""
+
+    output: int
+    axes: tuple[int, ...]
+
+
+def _types(*args: Node, count: int, blocks: tuple[Block, ...]) -> list[Type]:
+    site = Site(args[:count], args[count:], blocks)
+    return [site.outputs[block.output].type.with_shape(site.shape(block)) for block in blocks]
+
+
+DERIVATIVE = Primitive("derivative", _types, None)
+"""`count` outputs, then the axes, variables first. No barrier lies between the two."""
+
+TRANSFORMS = STAGED | {DERIVATIVE}
+
+
+@dataclass(frozen=True)
+class Site:
+    """A point of differentiation: the arguments of a DERIVATIVE or of a JACOBIAN."""
+
+    outputs: Nodes
+    axes: Nodes
+    blocks: Sequence[Block]
+
+    @functools.cached_property
+    def variables(self) -> list[Node]:
+        return [x for x in self.axes if x.op is p.VARIABLE]
+
+    @functools.cached_property
+    def starts(self) -> list[int]:
+        """The first coordinate of each axis, and last their number."""
+        sizes = (0 if x.op is OPERATORS else x.size for x in self.axes)
+        return list(itertools.accumulate(sizes, initial=0))
+
+    @functools.cached_property
+    def output_starts(self) -> list[int]:
+        """Likewise, for the entries of all outputs in a row."""
+        return list(itertools.accumulate((y.size for y in self.outputs), initial=0))
+
+    def shape(self, block: Block) -> Shape:
+        own = (self.axes[axis].shape for axis in block.axes)
+        return sum(own, self.outputs[block.output].shape)
+
+    def sizes(self, block: Block) -> list[int]:
+        return [self.axes[axis].size for axis in block.axes]
+
+    def order(self, block: Block) -> int:
+        return sum(self._orders[axis] for axis in block.axes)
+
+    @functools.cached_property
+    def _orders(self) -> list[int]:
+        return [
+            max(len(monomial) for terms in x.params["polynomials"] for monomial, _ in terms)
+            if x.op is OPERATORS
+            else 1
+            for x in self.axes
+        ]
+
+    def work(self, axis: int) -> int:
+        """Of multiplying by one operator of an axis."""
+        polynomials = self.axes[axis].params.get("polynomials", ())
+        return max((work_of(dict(terms)) for terms in polynomials), default=1)
+
+    def operator(self, axis: int, entry: int) -> Polynomial:
+        node = self.axes[axis]
+        if node.op is not OPERATORS:
+            return {(self.starts[axis] + entry,): 1}
+        own = self._coordinates[axis]
+        terms = node.params["polynomials"][entry]
+        return {tuple(sorted(own[c] for c in monomial)): weight for monomial, weight in terms}
+
+    @functools.cached_property
+    def _coordinates(self) -> dict[int, list[int]]:
+        """For each OPERATORS, the site's numbers of its own coordinates."""
+        starts = dict(zip(self.variables, self.starts, strict=False))
+        return {
+            axis: [starts[x] + i for x in node.args for i in range(x.size)]
+            for axis, node in enumerate(self.axes)
+            if node.op is OPERATORS
+        }
+
+    def polynomial(self, axes: Sequence[int], entry: int) -> Polynomial:
+        """The operator at one entry of a block's axes, in row-major order."""
+        index = unravelled(entry, [self.axes[axis].size for axis in axes])
+        return functools.reduce(product, map(self.operator, axes, index))
+
+    def node(self) -> Node:
+        count = len(self.outputs)
+        return DERIVATIVE(*self.outputs, *self.axes, count=count, blocks=tuple(self.blocks))
+
+
+def unravelled(entry: int, sizes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(entry // math.prod(sizes[k + 1 :]) % size for k, size in enumerate(sizes))
+
+
+def split(node: Node, args: Nodes | None = None) -> tuple[Nodes, Nodes]:
+    """A transform's outputs, and its other arguments."""
+    args = node.args if args is None else args
     return args[: node.params["count"]], args[node.params["count"] :]
 
 
-def is_free(node: Node) -> bool:
+def site_of(node: Node, args: Nodes | None = None) -> Site:
+    outputs, axes = split(node, args)
+    if node.op is DERIVATIVE:
+        return Site(outputs, axes, node.params["blocks"])
+    pairs = itertools.product(range(len(outputs)), range(len(axes)))
+    return Site(outputs, axes, [Block(i, (k,)) for i, k in pairs])
+
+
+class Single(NamedTuple):
+    """One block on its own, which is how the passes before `gather_sites` see a derivative."""
+
+    output: Node
+    variables: tuple[Node, ...]
+    axes: tuple[Node, ...]
+
+    def site(self) -> Site:
+        axes = list(dict.fromkeys([*self.variables, *self.axes]))
+        return Site([self.output], axes, [Block(0, tuple(map(axes.index, self.axes)))])
+
+    def node(self) -> Node:
+        return self.site().node()[0]
+
+
+def single(part: Node) -> Single:
+    """The block that is one part of a DERIVATIVE or of a JACOBIAN."""
+    whole, index = part.args[0], part.params["index"]
+    outputs, axes = split(whole)
+    if whole.op is JACOBIAN:
+        return Single(outputs[index // len(axes)], tuple(axes), (axes[index % len(axes)],))
+    block = whole.params["blocks"][index]
+    variables = tuple(x for x in axes if x.op is p.VARIABLE)
+    return Single(outputs[block.output], variables, tuple(axes[k] for k in block.axes))
+
+
+def is_block(node: Node) -> bool:
+    return node.op is PART and node.args[0].op in (JACOBIAN, DERIVATIVE)
+
+
+def may_change_mode(node: Node) -> bool:
     """Whether nothing between a derivative's variables and outputs could show its mode."""
-    outputs, variables = split(node, node.args)
-    return (
-        all(x.size for x in node.args)
-        and not any(x.op.barrier for x in between(variables, outputs) if x.inexact)
-        and all(x.inexact and not x.dtype.is_complex for x in node.args)
+    if node.op is DERIVATIVE:
+        return True
+    outputs, variables = split(node)
+    return all(x.size and x.inexact and not x.dtype.is_complex for x in node.args) and not (
+        has_barrier(variables, outputs)
     )
 
 
-def entries(node: Node) -> dict[Node, Callable[[], Terms]]:
-    """The terms of each block of a derivative."""
-    outputs, variables = split(node, node.args)
-    axes = [_placed(outputs), *[_placed(variables)] * (2 if node.op is HESSIAN else 1)]
-    return {
-        part: functools.partial(
-            block_terms, [x.shape for x, _ in block], [offset for _, offset in block]
-        )
-        for part, block in zip(node.unpack(), itertools.product(*axes), strict=True)
-    }
-
-
-def _placed(nodes: Nodes) -> list[tuple[Node, int]]:
-    return list(zip(nodes, itertools.accumulate((x.size for x in nodes), initial=0), strict=False))
-
-
-def expand(node: Node, args: Nodes, method: Method) -> list[Node]:
-    outputs, variables = split(node, args)
-    build = {"forward": _forward, "reverse": _reverse, "taylor": _taylor, "adjoint": _adjoint}
-    order = 2 if node.op is HESSIAN else 1
-    blocks = []
-    for whole in build[method.name](outputs, variables, method):
-        for chosen in itertools.product(_placed(variables), repeat=order):
-            block = whole
-            for axis, (x, offset) in enumerate(chosen, -order):
-                block = p.narrow(block, axis, offset, x.size)
-            blocks.append(block)
-    pairs = zip(blocks, node.parts, strict=True)
-    return [p.convert(p.reshape(block, t.shape), t.dtype, t.device) for block, t in pairs]
-
-
-def _size(nodes: Nodes) -> int:
-    return sum(x.size for x in nodes)
-
-
-def _jets(outputs: Nodes, variables: Nodes, method: Method, pairs: Any = ()) -> Jets:
-    lanes = (Unrolled if method.unrolled else Stacked)(len(method.directions), pairs)
-    return Jets(variables, outputs, seeds_for(variables, method.directions), lanes)
-
-
-def _singly(basis: Basis) -> list[list[int]]:
-    return [[pivot] for pivot in basis]
-
-
-def _forward(outputs: Nodes, variables: Nodes, method: Method) -> list[Node]:
-    jets, count = _jets(outputs, variables, method), len(method.directions)
-    stacks = [p.move(jets.lanes.stacked(jets.first_of(y), count, y), 0, -1) for y in outputs]
-    return [at_pivots(stack, -1, _singly(method.directions), _size(variables)) for stack in stacks]
-
-
-def _for_each_output(outputs: Nodes, basis: Basis, f: Any, tail: tuple[int, ...]) -> list[Node]:
-    """Stack `f(output, cotangent)` over the combinations of each output's entries."""
-    results = []
-    for y, offset in _placed(outputs):
-        own = {
-            pivot - offset: {entry - offset: weight for entry, weight in row.items()}
-            for pivot, row in basis.items()
-            if offset <= pivot < offset + y.size
-        }
-        seeds = p.reshape(as_matrix(own, y.size, y.type), (len(own), *y.shape))
-        if not own:
-            results.append(p.zeros(y.type.with_shape(y.shape + tail)))
-            continue
-        if len(own) == 1:
-            stack = p.unsqueeze(f(y, p.select(seeds, 0, 0)), 0)
-        else:
-            stack = vmapped(lambda cotangent, y=y: f(y, cotangent), [seeds], [True], len(own))
-        results.append(p.reshape(at_pivots(stack, 0, _singly(own), y.size), y.shape + tail))
-    return results
-
-
-def _reverse(outputs: Nodes, variables: Nodes, method: Method) -> list[Node]:
-    def gradient(y: Node, cotangent: Node) -> Node:
-        pairs = zip(pull([y], [cotangent], variables), variables, strict=True)
-        flat = [p.reshape(p.or_zeros(g, x.type), (x.size,)) for g, x in pairs]
-        widest = max(flat, key=lambda x: x.dtype.itemsize)
-        return p.concat([p.like(x, widest) for x in flat])
-
-    return _for_each_output(outputs, method.directions, gradient, (_size(variables),))
-
-
-def _taylor(outputs: Nodes, variables: Nodes, method: Method) -> list[Node]:
-    size, lane = _size(variables), {entry: i for i, entry in enumerate(method.directions)}
-    pairs = [
-        {(lane[entry // size], lane[entry % size]): weight for entry, weight in row.items()}
-        for row in method.second.values()
-    ]
-    jets, pivots = (
-        _jets(outputs, variables, method, pairs),
-        [divmod(k, size) for k in method.second],
-    )
-    results = []
-    for y in outputs:
-        values = p.move(jets.lanes.stacked(jets.second_of(y), len(pairs), y), 0, -1)
-        if size > 4 and all(i == j for i, j in pivots):
-            results.append(p.DIAGONAL_MATRIX(at_pivots(values, -1, [[i] for i, _ in pivots], size)))
-        elif size <= 4:  # row by row, so that a later index finds its entry
-            rows = [
-                [[j for j in range(size) if {i, j} == set(pivot)] for pivot in pivots]
-                for i in range(size)
-            ]
-            results.append(p.stack([at_pivots(values, -1, row, size) for row in rows], -2))
-        else:
-            places = [[i * size + j, j * size + i] for i, j in pivots]
-            results.append(
-                p.reshape(at_pivots(values, -1, places, size**2), (*y.shape, size, size))
-            )
-    return results
-
-
-def _adjoint(outputs: Nodes, variables: Nodes, method: Method) -> list[Node]:
-    jets, size, places = (
-        _jets(outputs, variables, method),
-        _size(variables),
-        _singly(method.directions),
-    )
-
-    def hessian(y: Node, cotangent: Node) -> Node:
-        small = hessian_by_adjoints(jets, y, cotangent)
-        return at_pivots(at_pivots(small, 0, places, size), 1, places, size)
-
-    return _for_each_output(outputs, method.second, hessian, (size, size))
+def has_barrier(variables: Nodes, outputs: Nodes) -> bool:
+    return any(x.op.barrier for x in between(variables, outputs) if x.inexact)

@@ -48,6 +48,8 @@ def sink_into_loops(outputs: Nodes) -> list[Node]:
 def _sunk(node: Node, args: list[Node], exit: Node) -> Results | None:
     size, length = exit.params["size"], exit.args[0].shape[exit.params["axis"]]
     fate = node.op.axes(node)[args.index(exit)][exit.params["axis"]]
+    if node.op is p.DIAGONAL and not isinstance(fate, Kept):
+        return _diagonal(exit)
     if not isinstance(fate, Kept | Summed):
         return None
     operands, whole = [], [node.size] if isinstance(fate, Summed) else []
@@ -66,3 +68,12 @@ def _sunk(node: Node, args: list[Node], exit: Node) -> Results | None:
     if result.parts:
         return [p.FROM_TILES(part, axis=fate.axis, size=size) for part in result.unpack()]
     return p.FROM_TILES(result, axis=fate.axis, size=size)
+
+
+def _diagonal(exit: Node) -> Node:
+    """Each row of a tile gives its own entry of the diagonal, so the square is never joined."""
+    size, axis = exit.params["size"], exit.params["axis"]
+    rows = p.move(exit.args[0], axis, -2)
+    own = p.TO_TILES(p.iota(size, rows.device), axis=0, size=rows.shape[-2])
+    entries = p.squeeze(p.gather(rows, p.align(p.unsqueeze(own, 1), rows.ndim), -1), -1)
+    return p.FROM_TILES(entries, axis=entries.ndim - 1, size=size)

@@ -36,7 +36,13 @@ def compile_graph(
 
 
 def _compiled(staged: Graph, tensors: Sequence[Tensor], compiler: Compiler | None) -> Program:
-    return planned(staged, plan(staged, assumable(staged, tensors)), tensors, compiler)
+    found = plan(staged, assumable(staged, tensors), backward=trains(tensors))
+    return planned(staged, found, tensors, compiler)
+
+
+def trains(tensors: Sequence[Tensor]) -> bool:
+    """Whether a call's results will have a backward pass, which the plan should then suit."""
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 def assumable(staged: Graph, tensors: Sequence[Tensor]) -> dict[Node, Tensor]:

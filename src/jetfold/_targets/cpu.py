@@ -34,6 +34,5 @@ def target() -> Target:
         ),
         capacity=functools.cache(physical_memory),
         room=None,
-        symmetric_terms=96,
         stacked_weight=256 * 256,
     )

@@ -1,7 +1,7 @@
 """A CUDA GPU. Every cost and threshold here is an estimate: none was measured on a GPU.
 
 The costs assume a large card: 2·10¹³ operations a second in float32, 1.6 TB a second from memory,
-and 5 µs to launch a kernel. The two thresholds at the end are the CPU's.
+and 5 µs to launch a kernel. The threshold at the end is the CPU's.
 """
 
 import torch
@@ -51,6 +51,5 @@ def target(device: torch.device) -> Target:
         ),
         capacity=lambda: torch.cuda.mem_get_info(device)[1],
         room=lambda: _room(device),
-        symmetric_terms=96,
         stacked_weight=256 * 256,
     )

@@ -75,9 +75,6 @@ class Target:
     """The device's memory, in bytes."""
     room: Callable[[], int] | None
     """The most that a call may take of that at present, or `None` if the memory is the host's."""
-    symmetric_terms: int
-    """From this many terms in each sum, multiplying one triangle of a symmetric stack saves more
-    than it costs to pack and unpack the triangle."""
     stacked_weight: int
     """From this many entries on, the vectors that meet a weight are faster as one product. A
     smaller weight is cheap to read again."""

@@ -1,33 +1,39 @@
 """Use analysis: which linear combinations of a derivative's entries does the program read?
 
 The analysis follows the nodes that are linear in the derivative. Where such a node meets anything
-else, its entries are uses.
+else, its entries are uses. In
+
+    (h[0, 0] + h[1, 1]).sin() + 2 * h[0, 1]
+
+the sine uses h₀₀ + h₁₁, and the result uses 2 h₀₁, since a term from elsewhere adds nothing.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from jetfold._autodiff.staged import MAPPED
 from jetfold._graph import PART, Node, Nodes, asymptotic, between, typical
+from jetfold._planner import limits
 from jetfold._planner.uses.constants import Constants
 from jetfold._planner.uses.terms import LIMIT, LINEAR, Terms, Tracker
 
 Rows = Sequence[Mapping[int, float]]
 """Combinations of a node's entries: the weight of each, by its place in row-major order."""
 
+_TOO_LARGE = "a derivative has too many entries to follow their uses, so all of them are computed"
 
-class _Linear(dict[Node, Any]):
+
+class _Linear(dict[Node, Terms | Callable[[], Terms]]):
     """The terms of each linear node. A block's are made when they are first needed."""
 
     def terms(self, node: Node) -> Terms | None:
-        if callable(self.get(node)):
-            self[node] = self[node]()
-        return self.get(node)
+        found = self.get(node)
+        if callable(found):
+            found = self[node] = found()
+        return found
 
 
 def uses(
     blocks: Mapping[Node, Callable[[], Terms]],
-    total: int,
     outputs: Nodes,
     constants: Constants,
     outer: Callable[[Node, int], Rows | None],
@@ -52,6 +58,8 @@ def uses(
             if terms is not None:
                 linear[node] = terms
                 continue
+        elif node.op in LINEAR and not small:
+            limits.note(_TOO_LARGE)
         for position, arg in enumerate(args):
             if arg in linear:
                 rows = outer(node, position) if asymptotic(arg.size) <= LIMIT // 16 else None
@@ -61,13 +69,15 @@ def uses(
                 else:
                     used[arg] = None
     used.update(dict.fromkeys(node for node in outputs if node in linear))
-    if sum(block in used for block in blocks) == total:
+    if all(block in used for block in blocks):
         return None
     if sum(asymptotic(node.size) for node in used if node in blocks) > LIMIT // 16:
         return None
     found += [terms for node in used if (terms := linear.terms(node)) is not None]
     entries = sum(terms.weight.size // terms.weight.shape[-1] for terms in found)
     fits = entries <= LIMIT // 16 and sum(terms.weight.size for terms in found) <= LIMIT
+    if not fits:
+        limits.note(_TOO_LARGE)
     return found if fits else None
 
 

@@ -1,9 +1,14 @@
-"""The values that are known at planning time."""
+"""The values that are known at planning time.
+
+In `(hessian * torch.eye(3)).sum()`, the factor is made of constants, so it is evaluated, and the
+sum is seen to be a trace. A tensor that was made outside the transform is an input. It may be
+*assumed* to keep its value, and the program then compares it on every call.
+"""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from jetfold import _primitives as p
@@ -20,11 +25,11 @@ class Constants:
         self.given = given
         self.read: set[Node] = set()
 
-    def __call__(self, node: Node) -> Any:
+    def __call__(self, node: Node) -> npt.NDArray[np.float64] | None:
         nodes = ancestors([node])
         if len(nodes) > 64 or not all(map(self._is_known, nodes)):
             return None
-        values: dict[Node, Any] = {}
+        values: dict[Node, torch.Tensor] = {}
         with _torch.Suspended():
             for x in nodes:
                 if x.op is LEAF:

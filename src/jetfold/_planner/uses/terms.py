@@ -5,6 +5,10 @@ that a `vmap` added is *collapsed* to size 1, since all of its samples have the 
 
 Terms form one combination only if they have the same `sample`. So whatever sets terms apart
 (another sample, a factor that is not constant, a `detach`) gives them a new one, which is safe.
+
+For a Hessian h of shape (2, 2), the one entry of `h[0, 0] - 3 * h[1, 1]` has the terms
+
+    weight [1, -3]    sample [0, 0]    output [0, 0]    first [0, 1]    last [0, 1]
 """
 
 import math
@@ -12,12 +16,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from jetfold import _primitives as p
 from jetfold._graph import PART, Kept, Node, Shape, typical
 from jetfold._planner.uses.constants import Constants
 
-Array = Any
+Array = npt.NDArray[Any]
 LIMIT = 1 << 22
 """The most terms that one node may have. Beyond it, its operands count as used."""
 _LARGEST_SCALED = 1 << 16
@@ -32,19 +37,23 @@ _VIEWS = {
     p.PERMUTE,
     p.BROADCAST,
 }
-_VIEWS |= {p.FLIP, p.DIAGONAL, p.SLICE}
+_VIEWS |= {p.FLIP, p.DIAGONAL, p.SLICE, p.EMBED, p.DIAGONAL_MATRIX}
 _ELEMENTWISE = {p.NEG, p.ADD, p.SUB, p.WHERE, p.MUL, p.DIV}
 LINEAR = _VIEWS | _ELEMENTWISE | {p.SUM, p.CONCAT, p.CONTRACT, p.TAKE, p.GATHER}
 
 
 class Terms(NamedTuple):
-    """`weight` times the derivative of `output` by inputs `first` and `second`, for `sample`."""
+    """`weight` times one derivative of `output`, for `sample`.
+
+    `last` is the index along a block's last axis, and `first` tells the block and the other axes.
+    They are two arrays so that neither need be as large as a Hessian.
+    """
 
     weight: Array
     sample: Array
     output: Array
     first: Array
-    second: Array
+    last: Array
 
     @property
     def shape(self) -> Shape:
@@ -53,7 +62,7 @@ class Terms(NamedTuple):
     def each(self, f: Callable[[Array], Array]) -> "Terms":
         return Terms(*map(f, self))
 
-    def scaled(self, factor: Array, shape: Sequence[int]) -> "Terms":
+    def scaled(self, factor: npt.ArrayLike, shape: Sequence[int]) -> "Terms":
         terms = self.spread(shape)
         return terms._replace(weight=terms.weight * np.asarray(factor)[..., None])
 
@@ -67,14 +76,13 @@ class Terms(NamedTuple):
 
 
 def block_terms(shapes: Sequence[Sequence[int]], offsets: Sequence[int]) -> Terms:
-    """The entries of a block whose axes are those of an output, and of one or two inputs."""
+    """The entries of a block whose axes are those of `output`, `first` and `last`."""
     shape = [size for part in shapes for size in part]
     indices, after = [], len(shape)
     for part, offset in zip(shapes, offsets, strict=True):
         after -= len(part)
         indices.append(np.arange(offset, offset + math.prod(part)).reshape(*part, *[1] * after, 1))
-    zero = np.zeros(1, np.int64)
-    return Terms(np.ones(1), zero, *indices, *[zero] * (3 - len(indices))).spread(shape)
+    return Terms(np.ones(1), np.zeros(1, np.int64), *indices).spread(shape)
 
 
 def _collapsed(terms: Terms, node: Node) -> set[int]:
@@ -122,7 +130,7 @@ class Tracker:
             return _contracted(node, terms, side, constant)
         return _indexed(node, terms, constant.astype(np.int64))
 
-    def _apart(self, terms: Terms, kinds: Array = 0) -> Terms | None:
+    def _apart(self, terms: Terms, kinds: npt.ArrayLike = 0) -> Terms | None:
         """The terms with samples that no others have, and that differ where `kinds` does."""
         if terms.weight.size > LIMIT:
             return None
@@ -152,6 +160,8 @@ class Tracker:
             return x.each(lambda a: a.reshape(*_shape(node, axes), -1)) if fits else None
         if op is p.BROADCAST:
             return x.spread(_shape(node, axes))
+        if op in (p.EMBED, p.DIAGONAL_MATRIX):
+            return _among_zeros(node, x, _shape(node, axes))
         if op is p.DIAGONAL:
             return x.each(lambda a: a.diagonal(0, -3, -2).swapaxes(-1, -2))
         if op is p.PERMUTE:
@@ -181,7 +191,9 @@ class Tracker:
             )
         if node.op in (p.MUL, p.DIV):
             return self._scaled(node, operands, shape) if len(present) == 1 else None
-        factors: Sequence[Array] = {p.NEG: [-1], p.ADD: [1, 1], p.SUB: [1, -1]}.get(node.op, [])
+        factors: Sequence[npt.ArrayLike] = {p.NEG: [-1], p.ADD: [1, 1], p.SUB: [1, -1]}.get(
+            node.op, []
+        )
         if node.op is p.WHERE:
             if (mask := self._fitting_constant(node.args[0], shape)) is None:
                 return None
@@ -190,7 +202,7 @@ class Tracker:
         parts = [t.scaled(f, shape) for t, f in zip(operands, factors, strict=True) if t]
         return Terms(*(np.concatenate(arrays, -1) for arrays in zip(*parts, strict=True)))
 
-    def _fitting_constant(self, node: Node, shape: Shape) -> Array:
+    def _fitting_constant(self, node: Node, shape: Shape) -> Array | None:
         """Its value, unless it has none yet or varies along a collapsed axis."""
         fits = all(size in (1, shape[a]) for a, size in enumerate(node.shape, -node.ndim))
         return self.constants(node) if fits else None
@@ -207,6 +219,19 @@ class Tracker:
             return None
         own = [min(typical(size), shape[a]) for a, size in enumerate(factor.shape, -factor.ndim)]
         return self._apart(terms.spread(shape), np.arange(math.prod(own)).reshape(own))
+
+
+def _among_zeros(node: Node, x: Terms, shape: Shape) -> Terms | None:
+    if math.prod(shape) * x.weight.shape[-1] > LIMIT:
+        return None
+    if node.op is p.DIAGONAL_MATRIX:
+        return x.each(lambda a: a[..., None, :]).scaled(np.eye(shape[-1]), shape)
+    axis, start, step = (node.params[name] for name in ("axis", "start", "step"))
+    places = start + step * np.arange(x.shape[axis])
+    sources, present = np.zeros(shape[axis], np.int64), np.zeros(shape[axis])
+    sources[places], present[places] = np.arange(len(places)), 1
+    along = present.reshape(-1, *[1] * (len(shape) - axis - 1))
+    return x.each(lambda a: a.take(sources, axis)).scaled(along, shape)
 
 
 def _contracted(node: Node, x: Terms, side: int, constant: Array) -> Terms | None:

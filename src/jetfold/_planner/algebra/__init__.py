@@ -1,0 +1,1 @@
+"""Exact algebra on constants, at planning time. Nothing here knows of graphs."""
