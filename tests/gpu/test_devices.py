@@ -38,6 +38,13 @@ def no_float64(pretend, monkeypatch):
     monkeypatch.setattr(promotion, "target_of", narrow)
 
 
+def test_coefficients_are_read_from_a_device_without_float64(no_float64):
+    net, x = nn.Sequential(nn.Linear(2, 5), nn.Tanh(), nn.Linear(5, 1)), torch.randn(8, 2)
+    operator = lambda h: h[0, 0] - 4.5 * h[1, 1]
+    wave = lambda api: api.vmap(lambda t: operator(api.hessian(net)(t)[0]))(x)
+    assert_close(wave(jetfold), wave(torch.func))
+
+
 def test_rules_that_need_float64_take_it_on_the_host(no_float64):
     a, x = torch.rand(5) + 1, torch.rand(5) + 1
     wide, h = [t.cpu().double() for t in (a, x)], 1e-6

@@ -38,7 +38,7 @@ class Constants:
                     values[x] = values[x.args[0]]
                 else:
                     values[x] = x.op.kernel(*(values[arg] for arg in x.args), **x.params)
-            result = values[node].detach().to("cpu", torch.float64).numpy()
+            result = values[node].detach().cpu().double().numpy()  # a GPU may lack float64
         self.read.update(x for x in nodes if x.op is LEAF)
         return result if np.isfinite(result).all() else None
 
