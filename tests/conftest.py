@@ -9,6 +9,7 @@ import torch
 
 import jetfold
 from jetfold._backends.inductor import fingerprint, private
+from jetfold._backends.scalars.kernel import Kernel
 from jetfold._graph import pipeline, size
 
 pipeline.verifying = True
@@ -91,6 +92,7 @@ def compiled(monkeypatch):
 def without_inductor(monkeypatch):
     """`jit` runs the graph that it would hand to Inductor, one ATen operation at a time."""
     monkeypatch.setattr(private, "inductor_compile", lambda module, *_: module)
+    monkeypatch.setattr(Kernel, "build", lambda _: False)
 
 
 @pytest.fixture(autouse=True)

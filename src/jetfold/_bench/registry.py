@@ -8,6 +8,7 @@ from pathlib import Path
 from jetfold._bench.errors import InputError
 from jetfold._bench.workload import BACKWARD, FORWARD, JETFOLD, JIT, Workload
 from jetfold._bench.workloads import (
+    mechanics,
     operators,
     products,
     retracing,
@@ -23,6 +24,7 @@ BUILT_IN = (
     *whole_batch.WORKLOADS,
     *weights.WORKLOADS,
     *retracing.WORKLOADS,
+    *mechanics.WORKLOADS,
     *products.WORKLOADS,
 )
 

@@ -4,21 +4,37 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from jetfold._graph import ALL, Kept, Node, Primitive, Shape, Tangents, Type, axes_with, axis_rules
+from jetfold._graph import (
+    ALL,
+    Kept,
+    Node,
+    Primitive,
+    Shape,
+    Tangents,
+    Type,
+    asymptotic,
+    axes_with,
+    axis_rules,
+)
 from jetfold._primitives.constant import BASIS
 from jetfold._primitives.shape import (
     BROADCAST,
     PERMUTE,
+    RESHAPE,
     batch_leading,
     broadcast,
     full,
     is_squeeze,
+    move,
     on_slices,
+    reshape,
     squeeze,
     unsqueeze,
     value_of,
     zeros,
 )
+
+_LONG_STACK = 16
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -181,7 +197,45 @@ def _simplify_concat(*parts: Node, axis: int) -> Node | None:
         return concat(filled, axis)
     if value_of(parts[0]) is not None and all(part is parts[0] for part in parts):
         return broadcast(parts[0].args[0], _concat_type(*parts, axis=axis).shape)
-    return None
+    runs = _runs_of_rows(parts, axis)
+    return (
+        concat([_joined_rows(run, axis) for run in runs], axis) if len(runs) < len(parts) else None
+    )
+
+
+def _rows_in(part: Node, axis: int) -> tuple[Node, int, int] | None:
+    """The long stack, the first row and the count, if a part is some rows or one reshaped row."""
+    rows = part.args[0] if part.op is RESHAPE and part.args[0].shape[:1] == (1,) else part
+    if rows.op is not SLICE or (rows.params["axis"], rows.params["step"]) != (0, 1):
+        return None
+    if asymptotic(rows.args[0].shape[0]) < _LONG_STACK or (rows is part and axis):
+        return None
+    return rows.args[0], rows.params["start"], rows.params["count"]
+
+
+def _runs_of_rows(parts: Sequence[Node], axis: int) -> list[list[Node]]:
+    """A Python loop takes a stack apart and joins the rows again. Neighbours need neither."""
+    runs: list[list[Node]] = []
+    following = None
+    for part in parts:
+        rows = _rows_in(part, axis)
+        kind = part.shape if part.op is RESHAPE else None
+        if rows is None or following != (rows[0], rows[1], kind):
+            runs.append([])
+        runs[-1].append(part)
+        following = rows and (rows[0], rows[1] + rows[2], kind)
+    return runs
+
+
+def _joined_rows(run: Sequence[Node], axis: int) -> Node:
+    first, last = _rows_in(run[0], axis), _rows_in(run[-1], axis)
+    if len(run) == 1 or first is None or last is None:
+        return run[0]
+    rows, shape = narrow(first[0], 0, first[1], last[1] + last[2] - first[1]), run[0].shape
+    if run[0].op is not RESHAPE:
+        return rows
+    rows = move(reshape(rows, (len(run), *shape)), 0, axis)
+    return reshape(rows, resized(shape, axis, len(run) * shape[axis]))
 
 
 def _transpose_concat(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:

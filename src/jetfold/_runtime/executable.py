@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from jetfold import _torch
+from jetfold._autodiff.loops.body import Body
 from jetfold._backends.python import Code
 from jetfold._graph import (
     Graph,
     GuardError,
+    Node,
     Size,
     Symbol,
     ancestors,
@@ -26,6 +28,8 @@ from jetfold._graph import (
 from jetfold._kernels import onednn
 from jetfold._kernels.sparse import pattern
 from jetfold._primitives import sparse
+from jetfold._runtime import loops, written_out
+from jetfold._runtime.pieces import call_pieces
 from jetfold._runtime.variants import Variant, Variants
 from jetfold._schedule import order, tile_sizes, tiling
 from jetfold._schedule.layout import Strides
@@ -176,6 +180,19 @@ class Loop:
         return [x for x, _ in pairs if _torch.storage_id(x) not in cut]
 
 
+class _Host(NamedTuple):
+    compiler: Compiler | None
+
+    def step(self, graph: Graph, owned: bool) -> loops.Run:
+        if self.compiler and (run := written_out.whole(graph)):
+            return run
+        executable = Executable(graph, self.compiler, owned=None if owned else 0)
+        return lambda tensors, size: executable(tensors, Call(size))
+
+    def whole_scan(self, body: Body, length: int, reverse: bool) -> loops.Run | None:
+        return written_out.over_steps(body, length, reverse) if self.compiler else None
+
+
 class Executable:
     """The graph holds no markers. Inputs that it does not read may be given as `None`."""
 
@@ -195,6 +212,7 @@ class Executable:
         self.graph, self.compiler = graph, compiler
         self.nodes = ancestors(graph.outputs)
         self.tileable = tiled and tiling.can_tile(self.nodes)
+        self.has_loops = any(node.op in loops.LOOPS for node in self.nodes)
         self.variants = Variants() if variants is None else variants
         self._chosen: tuple[object, Variant] = (None, Variant())
         """The last call's conditions and variant. Choosing costs half as much as a small call."""
@@ -230,22 +248,41 @@ class Executable:
     def outer(self, call: Call) -> Graph:
         """The graph that a call runs: with loops, if it is tiled."""
         if not self.is_tiled(call):
-            return self.graph
+            return self.with_calls
         loop = functools.partial(
             Loop,
             budget=self.budget,
             chunk=call.chunk,
-            compiler=self.compiler,
+            compiler=None if self.has_loops else self.compiler,
             variants=self.variants,
         )
-        return Graph(self.graph.inputs, tiling.cut(self.graph.outputs, loop))
+        return Graph(self.graph.inputs, tiling.cut(self.with_calls.outputs, loop))
+
+    @functools.cached_property
+    def with_calls(self) -> Graph:
+        if not self.has_loops:
+            return self.graph
+        return self._in_pieces(loops.call_loops(self.graph.outputs, _Host(self.compiler)))
+
+    def _in_pieces(self, outputs: list[Node]) -> Graph:
+        pieces = call_pieces(outputs, _Host(self.compiler)) if self.compiler else outputs
+        return Graph(self.graph.inputs, pieces)
+
+    @functools.cached_property
+    def _written_out(self) -> Graph | None:
+        """The graph with its mapped work as scalar C++, if `jit` compiles it and it suits."""
+        suits = self.compiler is not None and self.tileable and not self.has_loops
+        found = written_out.over_points(self.graph.outputs) if suits else None
+        if found is None or not all(kernel.build() for kernel in found[1]):
+            return None
+        return self._in_pieces(found[0])
 
     def compiled_graphs(self, call: Call) -> list[Graph]:
         """The graphs that a call hands to the compiler: each loop's body, or else the whole."""
         if not self.is_tiled(call):
             return [self.graph]
-        loops = [x for x in ancestors(self.outer(call).outputs) if x.op is tiling.LOOP]
-        return [x.params["body"].run.body.graph for x in loops]
+        tiled = [x for x in ancestors(self.outer(call).outputs) if x.op is tiling.LOOP]
+        return [x.params["body"].run.body.graph for x in tiled]
 
     def __call__(self, tensors: Sequence[Tensor | None], call: Call) -> list[Tensor]:
         threads = torch.get_num_threads() if self.compiler else None
@@ -274,8 +311,9 @@ class Executable:
 
     def _generate(self, tensors: Sequence[Tensor], call: Call, tiled: bool) -> Function:
         _keep_freed_memory()
-        graph, unit = self.outer(call), None if call.size is None else self._length
-        if self.compiler is not None and not tiled:
+        graph = self._written_out or self.outer(call)
+        unit = None if call.size is None else self._length
+        if self.compiler is not None and graph is self.graph:
             compiled = self.compiler(graph, tensors, unit, call.size, self.owned, False, call.sizes)
             if compiled is not None:
                 self._require_guards(call)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from jetfold._graph import Nodes, at_length, is_batched, owner, typical
+from jetfold._graph import PART, Nodes, at_length, is_batched, owner, typical
 from jetfold._schedule import order
 from jetfold._targets import target_of
 
@@ -44,6 +44,7 @@ def footprint(outputs: Nodes, extent: int, measure: Callable[[int], int] = typic
 
     # Results go to main memory whatever the tile, and per-sample gradients are mostly results.
     returned = {owner(node) for node in outputs}
+    returned.update(x for x in steps if x.op is PART and x.args[0].op.barrier)  # a loop's stacks
     sizes = sorted(weigh(order.allocation(node)) for node in steps if node not in returned)
     moved, total, median = sum(sizes), 0.0, 0.0
     for median in sizes:  # by volume, so that one odd value does not shrink every tile

@@ -3,11 +3,12 @@
 import pytest
 import torch
 from oracles import randn
+from programs import Kernels
 from torch._higher_order_ops import scan
 from torch.testing import assert_close
 
 import jetfold
-from jetfold import grad, hessian, jacfwd, jit, vmap
+from jetfold import grad, hessian, jacfwd, jacrev, jit, vmap
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 plain_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, jit], ids=["plain", "jit"])
@@ -77,6 +78,31 @@ def test_a_branch_that_is_taken_still_raises():
         vmap(root)(-torch.ones(2, 1, 1))
 
 
+def test_jit_runs_only_the_heavy_branch_that_is_taken():
+    weight = randn(8, 8)
+    f = jit(lambda x: torch.cond(x[0, 0] > 0, lambda x: x @ weight, lambda x: x * 2, (x,)))
+    for sign in (1, -1):
+        x = sign * randn(8, 8).abs()
+        assert_close(f(x), x @ weight if sign > 0 else x * 2)
+    with Kernels() as kernels:
+        f(x)
+    assert not kernels.calls["mm"]
+
+
+def test_under_jit_only_the_branch_that_is_taken_draws():
+    def f(x):
+        return (
+            torch.cond(x > 0, lambda: torch.rand(()), lambda: torch.ones(()), ()),
+            torch.rand(()),
+        )
+
+    def run(g):
+        torch.manual_seed(0)
+        return [g(x) for x in numbers(-1, 1, -1)]
+
+    assert_close(run(jit(f)), run(jetfold.functionalize(f)))
+
+
 def test_a_mapped_branch_may_not_write_to_what_lies_outside_it():
     def f(x):
         total = x.clone()
@@ -93,6 +119,45 @@ def test_pytorchs_own_cond_works_afterwards():
         assert_close(f(torch.ones(2)), torch.ones(2).sin())
     finally:
         torch.compiler.reset()
+
+
+def heron(a):
+    unfinished = lambda y, _: (y * y - a).abs() > 1e-13 * a
+    step = lambda y, steps: ((y + a / y) / 2, steps + 1)
+    return torch.while_loop(unfinished, step, (torch.ones_like(a), torch.tensor(0)))
+
+
+@plain_and_jit
+def test_a_while_loop_stops_for_each_sample(wrap):
+    a, root = numbers(1, 2, 900), lambda a: heron(a)[0]
+    roots, steps = wrap(vmap(heron))(a)
+    assert_close(roots, a.sqrt())
+    assert steps.tolist() == [0, 5, 9]
+    a = a[1:]
+    for transform in (grad, jacfwd):
+        assert_close(wrap(vmap(transform(root)))(a), 0.5 / a.sqrt())
+        assert_close(wrap(transform(root))(a[0]), 0.5 / a[0].sqrt())
+        assert_close(wrap(vmap(grad(transform(root))))(a), -0.25 / a**1.5)
+    assert_close(wrap(jacrev(vmap(vmap(root))))(a[None])[0, :, 0], torch.diag(0.5 / a.sqrt()))
+
+
+def test_a_sample_that_has_stopped_puts_no_nan_into_a_gradient():
+    rate = numbers(1).requires_grad_()
+    logarithms = lambda x: torch.while_loop(lambda y: y > 0, lambda y: ((y * rate[0]).log(),), (x,))
+    xs = numbers(0.5, 2, 20, -1)
+    expected = torch.stack([xs[0], (xs[1] * rate[0]).log()])
+    found = vmap(logarithms)(xs)[0]
+    assert_close(found[:2], (expected * rate).log())
+    assert_close(torch.autograd.grad(found[[0, 3]].sum(), rate)[0], numbers(1))
+
+
+@pytest.mark.parametrize(
+    "step", [lambda x: x - torch.rand_like(x), lambda x: x - x.item()], ids=["draws", "reads"]
+)
+def test_what_one_recording_of_a_body_cannot_repeat_is_refused(step):
+    f = lambda x: torch.while_loop(lambda y: y > 0, lambda y: (step(y),), (x,))
+    with pytest.raises(jetfold.UnsupportedError, match="body of a while_loop"):
+        vmap(f, randomness="different")(numbers(1, 2))
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -116,6 +181,21 @@ def test_scan(reverse):
     assert_close(jetfold.functionalize(scanned)(x, weights), looped(x, weights))
     total = lambda f: lambda x: f(x, weights)[1].sum()
     assert_close(hessian(total(scanned))(x), torch.autograd.functional.hessian(total(looped), x))
+
+
+def test_branches_and_loops_nest():
+    def f(x):
+        halve = lambda y: (torch.cond(y[0] > y[1], lambda: y.sin() / 2, lambda: y.flip(0) / 2, ()),)
+        return torch.while_loop(lambda y: y @ y > 0.01, halve, (x,))[0]
+
+    xs = randn(4, 2)
+    assert_close(vmap(jacrev(f))(xs), torch.stack([jacfwd(f)(x) for x in xs]))
+
+
+def test_a_loop_in_a_branch_that_is_not_taken_does_not_run():
+    halved = lambda x: torch.while_loop(lambda y: (y < 0) | (y > 1), lambda y: (y / 2 - 0.1,), (x,))
+    f = lambda x: torch.cond(x > 0, lambda: halved(x)[0], lambda: x * 1, ())
+    assert_close(vmap(f)(numbers(-1, 2)), numbers(-1, 0.9))
 
 
 def test_another_higher_order_operator_is_refused_by_name():

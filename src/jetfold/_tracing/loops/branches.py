@@ -1,4 +1,4 @@
-"""Work that only some samples do: a mapped branch.
+"""Work that only some samples do: a mapped branch, and a loop that stops for each sample.
 
 All samples run it, and `where` picks the results. That alone would let the others' infinities into
 a gradient, as 0 · ∞, and their indices or matrices could make a kernel raise. So those samples'
@@ -6,14 +6,15 @@ arguments are replaced on the way in too, and the `where` that replaces them sto
 """
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 
 import torch
 
 from jetfold import _primitives as p
+from jetfold._autodiff.loops.body import Body, pick
+from jetfold._autodiff.loops.repeat import UNTILS, until
 from jetfold._autodiff.opaque import Flags
-from jetfold._graph import Node, between, leaf, rebuild, rewrite, substitute
+from jetfold._graph import Node, Nodes, ancestors, between, leaf, rebuild, rewrite, substitute
 from jetfold._tracing.loops.regions import Operand, Region, local, tensors_of
 from jetfold._tracing.tape import Step
 
@@ -31,10 +32,7 @@ class Captured:
     def lower(self, taken: Node, given: Sequence[Operand]) -> list[Node]:
         """The region's outputs where `taken` is true, and something harmless elsewhere."""
         outputs = self.region.lower(given, "unchecked")
-        varying, own = (
-            set(tensors_of(list(itertools.compress(given, flags))))
-            for flags in (self.varies, self.own)
-        )
+        varying, own = (set(tensors_of(pick(given, flags))) for flags in (self.varies, self.own))
         shared = set(tensors_of(given)) - own
         own.update(between(own, outputs))
         for node in between(shared, outputs):  # such as a weight, transposed
@@ -48,6 +46,8 @@ class Captured:
             op, pairs = node.op, list(zip(node.args, args, strict=True))
             if node in varying and node.inexact:
                 return only_taken(node, 1)
+            if op in UNTILS.values():  # on the wrong numbers it might never stop
+                return op(args[0] & p.like(taken, args[0]), *args[1:], **node.params)
             if op.barrier or op.view or node not in own:
                 return None
             if op.linear and not node.parts and not shared.isdisjoint(node.args):
@@ -81,12 +81,19 @@ class Masked(Step):
 
     branch: Captured
     count: int = dataclasses.field()
+    is_mapped: bool = True
+    """Otherwise a heavy branch runs only if it is taken, as a loop of one step or of none."""
 
     def lower(self, operands: Sequence[Operand], name: int) -> Sequence[Node]:
         (taken,), given = tensors_of(operands[:1]), list(map(local, operands[1:]))
         running, leaves, args = leaf(taken.type), tensors_of(given), tensors_of(operands[1:])
         outputs = self.branch.lower(running, given)
-        return substitute(outputs, dict(zip([running, *leaves], [taken, *args], strict=True)))
+        if self.is_mapped or not any(x.op.flops for x in ancestors(outputs)):
+            return substitute(outputs, dict(zip([running, *leaves], [taken, *args], strict=True)))
+        state = [leaf(y.type) for y in outputs]
+        following = [p.zeros(taken.type), *_updated(running, outputs, state)]
+        body = Body([running, *state], [], leaves, following)
+        return until(body, [taken, *(p.zeros(y.type) for y in outputs), *args])[1:]
 
 
 class _Excused(Step):
@@ -98,3 +105,33 @@ class _Excused(Step):
 
 
 EXCUSED = _Excused()
+
+
+def _updated(running: Node, new: Nodes, old: Nodes) -> list[Node]:
+    pairs = zip(new, old, strict=True)
+    return [p.where(p.convert(running, torch.bool, a.device), a, b) for a, b in pairs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Until(Step):
+    """`(running, *first, *captured)` gives the last state, and then whether each check has held.
+
+    The region takes the state and what it has captured. It gives the next state, the conditions
+    that it checks, and whether to go on.
+    """
+
+    step: Captured
+    carries: int
+    count: int = dataclasses.field()
+
+    def lower(self, operands: Sequence[Operand], name: int) -> Sequence[Node]:
+        (first,), given = tensors_of(operands[:1]), list(map(local, operands[1:]))
+        running, leaves, args = leaf(first.type), tensors_of(given), tensors_of(operands[1:])
+        *outputs, going = self.step.lower(running, given)
+        state, conditions = leaves[: self.carries], outputs[self.carries :]
+        held = [leaf(x.type) for x in conditions]
+        new = [*outputs[: self.carries], *(a & b for a, b in zip(held, conditions, strict=True))]
+        following = [running & p.like(going, running), *_updated(running, new, [*state, *held])]
+        body = Body([running, *state, *held], [], leaves[self.carries :], following)
+        passed = [p.full(True, x.type) for x in held]
+        return until(body, [first, *args[: self.carries], *passed, *args[self.carries :]])[1:]

@@ -1,7 +1,7 @@
 """PyTorch's `cond`, `while_loop` and `scan`.
 
-Where Python can know which way they go, they are Python's own `if`, `while` and `for`.
-Otherwise a branch is recorded as a region.
+Where Python can know which way they go, they are Python's own `if`, `while` and `for`, and a long
+loop is rolled as any other is. Otherwise their functions are recorded once, as regions.
 """
 
 import contextlib
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from jetfold import _torch
-from jetfold._errors import unsupported
+from jetfold._errors import BatchedValueError, UnsupportedError, unsupported
 from jetfold._tracing import tape
 from jetfold._tracing.aliasing.captured import Fence
 from jetfold._tracing.aliasing.views import Ref
-from jetfold._tracing.loops.branches import EXCUSED, Captured, Masked
+from jetfold._tracing.loops.branches import EXCUSED, Captured, Masked, Until
 from jetfold._tracing.loops.regions import Region, untiled
 from jetfold._tracing.placeholder import placeholder
 from jetfold._tracing.subclasses import subclass_of, with_subclass
@@ -148,7 +148,9 @@ def _branch(
         branch, captured = _cut_out(trace, start, arguments, outputs, mapping)
     if not outputs:
         return leaves, spec
-    first = trace.record(Masked(branch, len(outputs)), (test, *arguments, *captured), 0)
+    first = trace.record(
+        Masked(branch, len(outputs), bool(mapping)), (test, *arguments, *captured), 0
+    )
     trace.flags[first:] = [trace.flags[value] | trace.flags[test] for value in outputs]
     for i, (_, error) in enumerate(checks):
         held = first + len(tensors) + i
@@ -161,10 +163,20 @@ def _branch(
 def while_loop(
     trace: Trace, test: Function, body: Function, state: Sequence[Any], shared: Sequence[Any]
 ) -> tuple[Any, ...]:
-    state = [x.clone() if isinstance(x, Tensor) else x for x in state]
-    while _verdict(test(*state, *shared)):
-        state = _next_state(body(*state, *shared), state)
-    return tuple(state)
+    step: Function = lambda *xs: _next_state(body(*xs, *shared), xs)
+    going: Function = lambda *xs: _verdict(test(*xs, *shared))
+    state, may_defer = [x.clone() if isinstance(x, Tensor) else x for x in state], True
+    while True:
+        verdict = going(*state)
+        if _is_mapped(trace, verdict):
+            return _until(trace, verdict, going, step, state)
+        if may_defer and not _is_known(trace, verdict):
+            with contextlib.suppress(UnsupportedError):  # it draws, writes or reads values
+                return _until(trace, verdict, going, step, state)
+            may_defer = False
+        if not verdict:
+            return tuple(state)
+        state = step(*state)
 
 
 def _verdict(verdict: Any) -> Any:
@@ -186,6 +198,41 @@ def _next_state(result: Any, state: Sequence[Any]) -> list[Any]:
             f"it took {kinds[1]}, and gave {kinds[0]}"
         )
     return leaves
+
+
+def _until(
+    trace: Trace, running: Tensor, going: Function, step: Function, state: Sequence[Any]
+) -> tuple[Tensor, ...]:
+    """The body is recorded for any one step, as a mapped function is for any one sample."""
+    tensors = [torch.as_tensor(x) for x in state]
+    operands = list(map(trace.value_of, (running, *tensors)))
+    mapping = trace.flags[operands[0]] & trace.mapping
+    level = trace.open("map", size=1)
+    try:
+        given = [
+            _standing_for(trace, x, trace.mapping | trace.reverse | trace.forward) for x in tensors
+        ]
+        arguments = list(map(trace.value_of, given))
+        with _region(trace, "the body of a while_loop that stops by tensors", draws=False) as start:
+            following = [torch.as_tensor(x) for x in step(*given)]
+            verdict = torch.as_tensor(going(*following))
+            checks = trace.checks[start.checks :]
+            outputs = [*map(trace.value_of, following), *(value for value, _ in checks)]
+            region, captured = _cut_out(
+                trace, start, arguments, [*outputs, trace.value_of(verdict)], mapping
+            )
+    except BatchedValueError as error:
+        what = "reading a tensor's value in the body of a while_loop that stops by tensors"
+        raise unsupported(what, "Use torch.where or torch.cond.") from error
+    finally:
+        trace.close(level)
+    flags = trace.flags_of([*operands, *captured])
+    first = trace.record(Until(region, len(tensors), len(outputs)), (*operands, *captured), flags)
+    inexact = [x.is_floating_point() or x.is_complex() for x in tensors]
+    for value, varies in enumerate([*inexact, *[False] * len(checks)], first):
+        trace.flags[value] = flags if varies else flags & (trace.mapping | tape.EXTERNAL)
+    trace.checks[start.checks :] = [(i, e) for i, (_, e) in enumerate(checks, first + len(tensors))]
+    return tuple(_results(trace, first, tensors))
 
 
 def scan(
