@@ -10,6 +10,7 @@ _LIBRARIES = (
     os.path.dirname(__file__) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
     "<jetfold program",
+    "<frozen ",
 )
 _STANDARD = os.path.dirname(os.__file__)
 

@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -15,13 +16,19 @@ with required():
     _autocast_is_on, _tangents_are_on = _C._is_any_autocast_enabled, _C._is_fwd_grad_enabled
     _tracing_state = _C._get_tracing_state
     _OPERATORS = (_C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special, _C._sparse)
+    _script_members = _C._jit_debug_module_iterators
+    SCRIPT_OBJECTS: tuple[type, ...] = (_C.ScriptModule, _C.ScriptMethod)
+    SCRIPT_VIEWS: tuple[type, ...] = (_C.ParameterDict, _C.BufferDict, _C.ModuleDict)
+    """These only show parts of a scripted module."""
     _forward_ad = torch.autograd.forward_ad
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 """Where an `nn.Module` keeps the attributes that its `__getattr__` gives."""
+SCRIPT_OBJECT = "_c"
+"""Where a scripted module keeps its state, as one of `SCRIPT_OBJECTS`."""
 PLUMBING = (
     *("torch.overrides", "torch._ops", "torch._VF", "torch._jit_internal", "torch.utils._pytree"),
-    *("torch.autograd.function", "torch._library.custom_ops"),
+    *("torch.autograd.function", "torch.jit._script", "torch._library.custom_ops"),
 )
 """Modules that only pass a call on."""
 OPERATOR_WRAPPERS = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch.autograd")
@@ -41,7 +48,9 @@ _PURE = frozenset(
     _pop_torch_function_stack _len_torch_dispatch_stack _get_dispatch_stack_at _get_dispatch_mode
     _get_tracing_state _is_tracing _are_functorch_transforms_active _log_api_usage_once _parse_to
     _infer_size _get_privateuse1_backend_name _functionality_to_backend_keys __enter__ __exit__
-    set_eval_frame get_eval_frame_callback _make_saved_tensor get_state
+    _make_saved_tensor get_state
+    get_dynamic_layer_stack_depth pop_dynamic_layer_stack_and_undo_to_depth
+    _dispatch_tls_local_include_set _dispatch_tls_local_exclude_set
     _push_saved_tensors_default_hooks _pop_saved_tensors_default_hooks
     """.split()  # noqa: SIM905
 )
@@ -68,7 +77,8 @@ def is_pure_call(function: types.BuiltinFunctionType) -> bool | None:
     if isinstance(receiver, torch.dtype | torch.device) or name.endswith(("check__", "__new__")):
         return True
     is_operator = any(getattr(owner, name, None) == function for owner in _OPERATORS)
-    return is_operator or name in _PURE
+    # Dynamo's hook is switched around a compiled or excluded function, but stands aside for us.
+    return is_operator or name in _PURE or module.startswith("torch._C._dynamo")
 
 
 def reads_setting(function: types.BuiltinFunctionType) -> bool:
@@ -104,3 +114,16 @@ def generator_id(generator: torch.Generator) -> int:
     """The same for every Python object that stands for one generator."""
     identity: int = generator._cdata  # type: ignore[attr-defined]
     return identity
+
+
+def script_code(script: Any) -> tuple[object, str]:
+    """What decides the code of a scripted module or method."""
+    is_method = isinstance(script, _C.ScriptMethod)
+    return (script.owner if is_method else script)._type(), script.name if is_method else ""
+
+
+def script_state(script: Any) -> list[tuple[str, object]]:
+    """All the attributes of a scripted module and its children, or of a method's module."""
+    owner = script.owner if isinstance(script, _C.ScriptMethod) else script
+    found = _script_members(owner)["named_attributes_r"]
+    return [(name, x) for name, x in found if not isinstance(x, _C.ScriptModule)]

@@ -89,6 +89,7 @@ MODELS = {
     "functional_call": _stateless,
     "weight decay": _decay,
     "a hook": _hooked,
+    "TorchScript": lambda: torch.jit.script(nn.Sequential(nn.Linear(6, 2), nn.LayerNorm(2))),
     "an einops layer": lambda: Rearrange("a (b c) -> b a c", b=2),
 }
 

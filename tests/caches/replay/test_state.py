@@ -13,6 +13,7 @@ import operator
 import os
 import pickle
 import random
+import sys
 import threading
 import time
 import types
@@ -106,6 +107,16 @@ class Relative(nn.Module):
         return x.square() / self.first
 
 
+class Scripted(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.scales, self.step = [1.0, 2.0], step
+
+    def forward(self, x):
+        self.scales[0] += self.step
+        return x * self.scales[0]
+
+
 def _momentum():
     weight = nn.Parameter(torch.ones((), dtype=torch.float64))
     return weight, torch.optim.SGD([weight], 0.1, momentum=0.9)
@@ -147,11 +158,18 @@ STATEFUL = {
         lambda: iter(torch.utils.data.DataLoader(torch.arange(20.0), batch_size=2)),
         lambda batches, x: x * next(batches).sum(),
     ),
+    "a cached generator": _on(
+        lambda: functools.cache(lambda: np.random.default_rng(0)), lambda g, x: x * g().random()
+    ),
+    "a cached list": _on(
+        lambda: functools.lru_cache(lambda: []), lambda f, x: f().append(1) or x * len(f())
+    ),
     "a global": lambda: _count_globally(None) or _count_globally,
     "a cell": _count_in_a_cell,
     "a default": _count_in_a_default,
     "a class attribute": _count_on_a_class,
     "a step counter": Annealed,
+    "a scripted counter": lambda: torch.jit.script(Scripted(1.0)),
     "a first value": Relative,
     "a queue": _on(lambda: collections.deque(range(5)), lambda q, x: q.rotate() or x * q[0]),
     "a set": _on(set, lambda seen, x: seen.add(len(seen)) or x * len(seen)),
@@ -282,6 +300,32 @@ def test_changes_from_outside_are_noticed(tmp_path, monkeypatch):
         before = [f(ONE) for _ in range(3)][-1]
         change()
         assert before != f(ONE) == ONE * read()
+
+
+def test_a_scripted_modules_attributes_are_noticed():
+    module = torch.jit.script(nn.Sequential(Scripted(0.0)))
+    f = jit(lambda x: module(x))
+    with recordings() as messages:
+        assert [f(ONE) for _ in range(5)] == [1] * 5
+    getattr(module, "0").scales = [3.0]
+    assert f(ONE) == 3 and len(messages) <= 2
+
+
+def test_a_global_hook_with_state_runs_on_every_call():
+    numbers, f = itertools.count(), jit(nn.Identity())
+    with nn.modules.module.register_module_forward_hook(lambda _, x, y: y * next(numbers)):
+        assert [f(ONE) for _ in range(4)] == [0, 1, 2, 3]
+    assert f(ONE) == 1
+
+
+def test_a_modules_settings_are_noticed_however_it_is_found(monkeypatch):
+    settings = types.ModuleType("some_settings")
+    monkeypatch.setitem(sys.modules, "some_settings", settings)
+    late = jit(lambda x: x * getattr(settings, "scale", 1))
+    assert late(ONE) == 1
+    by_name = jit(lambda x: x * sys.modules["some_settings"].scale)
+    for settings.scale in (2, 3):
+        assert late(ONE) == by_name(ONE) == settings.scale
 
 
 def test_modes_are_part_of_the_signature():

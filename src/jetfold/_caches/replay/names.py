@@ -22,14 +22,15 @@ class CodeNames(NamedTuple):
     computes_names: bool
     """It reads attributes by strings, with no call that a profiler would see."""
 
-    def imported(self, package: str) -> Iterator[types.ModuleType]:
-        """The loaded modules that its `import` statements, absolute or relative, may give."""
-        parts = package.split(".")
+    def imported(self, namespace: dict[str, object]) -> Iterator[types.ModuleType]:
+        """The loaded modules that its imports, absolute or relative, or `sys.modules` may give."""
+        parts, names = str(namespace.get("__package__") or "").split("."), []
         for name in sorted(self.imports):
             relative = [".".join([*parts[:n], name]).strip(".") for n in range(1, len(parts) + 1)]
-            for candidate in (name, name.partition(".")[0], *relative):
-                if (module := sys.modules.get(candidate)) is not None:
-                    yield module
+            names += [name, name.partition(".")[0], *relative]
+        if "modules" in self.attributes and "sys" in self.globals | self.imports:
+            names += [str(namespace.get("__name__")), *sorted(self.strings)]
+        return (sys.modules[name] for name in names if name in sys.modules)
 
 
 @functools.lru_cache(4096)
@@ -59,7 +60,7 @@ class Names:
     """Attribute names. They are not kept apart by object, since a name may be applied to any."""
 
     def __init__(self) -> None:
-        self._all: set[str] = set(_torch.MODULE_TABLES)
+        self._all: set[str] = {*_torch.MODULE_TABLES, _torch.SCRIPT_OBJECT}
         self._of_users: set[str] = set()
         self.everything = False
         """The code has asked an object for all its attributes, or for one that cannot be told."""

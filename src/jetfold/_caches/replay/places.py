@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jetfold import _torch
 from jetfold._caches.replay.purity import same
 
 Pairs = list[tuple[Any, object]]
@@ -102,11 +103,9 @@ def filled_slots(item: object) -> list[str]:
 
 def cached(cache: object) -> list[object]:
     """The keys and results of an `lru_cache`, among other things. Only the collector lists them."""
-    return [
-        x
-        for held in gc.get_referents(cache)
-        for x in (held.values() if type(held) is dict else [held])
-    ]
+    held = gc.get_referents(cache)
+    found = [x for part in held for x in (part.values() if type(part) is dict else [part])]
+    return [x for x in found if type(x).__name__ != "_lru_list_elem"]  # the links between entries
 
 
 def contents(array: np.ndarray[Any, Any]) -> tuple[object, ...]:
@@ -145,3 +144,19 @@ def cell(variable: types.CellType, owner: str, subject: str) -> Places:
 
 def array(values: np.ndarray[Any, Any], subject: str) -> Places:
     return _places(lambda: [(None, contents(values))], None, subject)
+
+
+def script(module: object, subject: str) -> Places:
+    """Each read gives new copies of a scripted module's lists, so those count by their items."""
+
+    def frozen(item: object) -> object:
+        if isinstance(item, dict):
+            item = list(item.items())
+        return tuple(map(frozen, item)) if isinstance(item, list | tuple) else item
+
+    return _places(lambda: [(k, frozen(x)) for k, x in _torch.script_state(module)], None, subject)
+
+
+def misses(cache: Any, subject: str) -> Places:
+    """A new entry of an `lru_cache` is a change, since the crawl has not seen what it holds."""
+    return _places(lambda: [(None, cache.cache_info().misses)], None, f"the cache of {subject}")

@@ -79,10 +79,17 @@ def same(a: object, b: object) -> bool:
     return is_value(b) and repr(a) == repr(b)
 
 
-def is_data(item: object) -> bool:
-    """Whether one of a library's globals may be a setting or a registry, and not just its code."""
+def is_users(item: object) -> bool:
+    """Whether a function, or an instance's class, is defined in the user's code."""
     if isinstance(item, types.FunctionType):
         return origin(item.__globals__.get("__name__")) == "user"
+    return origin(type(item).__module__) == "user"
+
+
+def is_data(item: object) -> bool:
+    """Whether one of a library's globals may be a setting or a registry, and not just its code."""
+    if is_users(item) and not isinstance(item, type):
+        return True
     return not (callable(item) or isinstance(item, types.ModuleType) or is_stateless(item))
 
 
@@ -190,7 +197,7 @@ def is_pure_call(function: types.BuiltinFunctionType) -> bool:
 
 def is_pure_in_a_library(function: types.BuiltinFunctionType) -> bool:
     """Whether a call is harmless in a library's code, though it would not be in the user's."""
-    if function.__name__ == "warn":  # a replay gives no warning that its recording has not given
+    if function.__name__ == "warn":
         return True
     return (
         type(function.__self__) is contextvars.ContextVar

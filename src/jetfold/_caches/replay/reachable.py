@@ -29,7 +29,7 @@ _MOST_LINES = 20_000
 _MOST_BYTES = 16 << 20
 """Of an array, which is compared with a copy on every call."""
 _MOST_CACHED = 32
-"""Of the entries of an `lru_cache` that are followed. A tensor in a larger one has no place."""
+"""Containers in a larger `lru_cache` are taken to stay as they are, which keeps the guard short."""
 _CACHE: type = type(functools.cache(len))
 _PATCHED = (Tensor, torch.autograd.function.FunctionCtx)
 """These hold other methods while jetfold records than when the guard runs."""
@@ -100,7 +100,7 @@ class Crawl:
             if (id(namespace), name) not in self._globals:
                 self._globals.add((id(namespace), name))
                 self._global(namespace, name, trusted)
-        for module in () if trusted else named.imported(namespace.get("__package__") or ""):
+        for module in () if trusted else named.imported(namespace):
             self.add(module, self._constant(module, module.__name__))
 
     def settle(self) -> None:
@@ -154,6 +154,8 @@ class Crawl:
 
     def _visit(self, item: Any, path: Path) -> None:
         kind = type(item)
+        if path.trusted and purity.is_users(item):  # such as a hook in a library's registry
+            path = path._replace(trusted=False)
         if is_value(item):
             exact = item is None or kind is bool
             self.require(path, "@ is {0}" if exact else "(x := @) is {0} or same(x, {0})", item)
@@ -216,8 +218,10 @@ class Crawl:
             functools.partial: self._parts("func", "args", "keywords"),
             weakref.ref: lambda item, path: self.add(item(), path.to("@()")),
             np.ndarray: self._array,
+            **dict.fromkeys(_torch.SCRIPT_OBJECTS, self._script),
+            **dict.fromkeys(_torch.SCRIPT_VIEWS, lambda *_: None),
         }
-        return visits.get(tuple if issubclass(base, tuple) else base)
+        return visits.get(kind) or visits.get(tuple if issubclass(base, tuple) else base)
 
     def _parts(self, *names: str) -> Callable[[object, Path], None]:
         def visit(item: object, path: Path) -> None:
@@ -331,13 +335,25 @@ class Crawl:
         else:
             self.require(path, "@ == {}", types.CellType())
 
+    def _script(self, script: object, path: Path) -> None:
+        """TorchScript's code is not watched, so all that its module holds is guarded."""
+        self.require(path, "{}(@) == {}", _torch.script_code, _torch.script_code(script))
+        found = places.script(script, path.subject)
+        self.places.append(found)
+        state = f"{self.writer.constant(_torch.script_state)}({path.expression})"
+        path = path._replace(expression=self.writer.bind(state, path.subject))
+        for i, (name, value) in enumerate(_torch.script_state(script)):
+            self.add(value, path.to(f"@[{i}][1]", f".{name}"))
+
     def _cache(self, cache: Any, path: Path) -> None:
         self.caches.append(cache)
         self.add(cache.__wrapped__, self._constant(cache.__wrapped__, path.subject, path.trusted))
-        if cache.cache_info().currsize <= _MOST_CACHED:
-            for item in places.cached(cache):
-                if purity.is_data(item) and not is_value(item):
-                    self.add(item, self._constant(item, f"{path.subject}(...)", True))
+        self.places.append(places.misses(cache, path.subject))
+        small = cache.cache_info().currsize <= _MOST_CACHED
+        for item in places.cached(cache):
+            unseen = self._movable_kind(type(item)) is None or isinstance(item, Tensor)
+            if (small or unseen) and purity.is_data(item) and not is_value(item):
+                self.add(item, self._constant(item, f"{path.subject}(...)", path.trusted))
 
     # Code
 
@@ -414,6 +430,9 @@ class Crawl:
         if path.trusted and not users:
             return
         where = self._constant(namespace, path.subject, path.trusted)
+
+        if users:  # the function may have asked for a setting that is not there yet
+            self.require(where, f"len(@) == {len(namespace)}")
 
         def visit(key: str, value: object) -> None:
             subject = f"{path.subject}.{key}"

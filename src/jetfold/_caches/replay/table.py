@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from jetfold import _collector, _torch
 from jetfold._caches.programs import finish, new_trace
+from jetfold._caches.replay import places
 from jetfold._caches.replay.purity import is_value
 from jetfold._caches.replay.reachable import UnvouchedError
 from jetfold._caches.replay.replay import Replay, Stale
@@ -116,25 +117,24 @@ _WARNING = (
 )
 
 
-def _describe(item: object, objects: int = 1) -> Hashable:
+def _describe(item: object, depth: int = 4) -> Hashable:
     """An argument's part of a signature. It only sorts the replays: their guards decide."""
-    if isinstance(item, Tensor):
+    if isinstance(item, Tensor) and not item.is_nested:
         with _torch.Unobserved():
             strides = item.stride() if item.layout is torch.strided else item.layout
             return item.shape, strides, item.dtype, item.device, item.requires_grad
-    if type(item) is tuple or type(item) is list:
-        return tuple([_describe(x, objects) for x in item])
-    if type(item) is dict:
-        return tuple([_describe(x, objects) for x in item.values()])
     if isinstance(item, np.ndarray):
         return item.shape, item.dtype
     if is_value(item):
         return repr(item)
     if isinstance(item, nn.Module):
         return id(item)
-    parts = item if isinstance(item, tuple) else getattr(item, "__dict__", {}).values()
-    held = [x for x in parts if objects >= 0 and isinstance(x, Tensor | tuple | dict)]
-    return type(item), *[_describe(x, objects - 1) for x in held if not is_value(x)]
+    if isinstance(item, tuple | list | dict):
+        parts = list(item.values() if isinstance(item, dict) else item)
+    else:  # a batch goes by its tensors, and a trainer not by its step or its history
+        attributes = (places.attributes_of(item) or {}).values()
+        parts = [x for x in attributes if isinstance(x, Tensor)]
+    return type(item), *[_describe(x, depth - 1) for x in parts if depth]
 
 
 def traced_call(
@@ -196,3 +196,5 @@ def _replay(session: Session, watcher: Watcher, result: object, compiler: Compil
             return Replay(session, watcher, result, compiler)
     except UnvouchedError as error:
         return str(error)
+    except RecursionError:
+        return "what it returns or stores is nested too deeply"

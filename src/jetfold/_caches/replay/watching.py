@@ -117,7 +117,10 @@ class Watcher:
             return _Frame.TRUSTED
         if whose == "user":
             return _Frame.WATCHED
-        if frame.f_code.co_name == "_find_and_load" or module == "warnings":
+        if module == "warnings":  # a replay gives no warning that its recording has not given
+            by_user = frame.f_back and origin(frame.f_back.f_globals.get("__name__")) == "user"
+            return _Frame.WATCHED if by_user else _Frame.MUTED
+        if frame.f_code.co_name == "_find_and_load":
             return _Frame.MUTED if caller is _Frame.TRUSTED else _Frame.WATCHED
         if module in _PLUMBING:
             return _Frame.TRUSTED
@@ -142,6 +145,8 @@ class Watcher:
     def _on_lookup(self, frame: types.FrameType) -> None:
         assert frame.f_back is not None
         trusted = origin(frame.f_back.f_globals.get("__name__")) != "user"
+        if isinstance(owner := frame.f_locals["owner"], types.ModuleType) and not trusted:
+            self.crawl.add(owner, Path(self.crawl.writer.constant(owner), owner.__name__))
         self.crawl.names.add([str(frame.f_locals["name"])], trusted)
         self.crawl.names.everything |= frame.f_locals["name"] == "__dict__" and not trusted
 
