@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from oracles import randn
+from torch.autograd import functional
 from torch.testing import assert_close
 
 from jetfold import grad, jit, vmap
@@ -65,3 +66,25 @@ def test_tiny_matrices_with_a_gradient_of_what_the_points_share(threads):
         close(*(torch.autograd.grad(y, (xs, moduli)) for y in (found, expected)))
     with pytest.raises(torch.linalg.LinAlgError):
         loss(torch.zeros(3, 3, 3, dtype=torch.float64).requires_grad_())
+
+
+def cost(x, controls, mass):
+    total = 0
+    for u in controls:
+        x = x + 0.05 * torch.stack([x[1], (u - x[0].sin()) / mass])
+        total = total + x @ x
+    return total
+
+
+def test_a_loop_over_a_tiny_state():
+    args = randn(2), randn(100), randn().abs() + 1
+    close(jit(grad(cost, (0, 1, 2)))(*args), functional.jacobian(cost, args))
+
+
+def test_a_batch_of_such_loops():
+    def loss(xs, controls, mass, map=vmap):
+        return map(lambda x: cost(x, controls, mass))(xs).sin().sum()
+
+    args = randn(11, 2) / 9, randn(100) / 9, randn().abs() + 1
+    expected = functional.jacobian(lambda *xs: loss(*xs, torch.vmap), args)
+    close(jit(grad(loss, (0, 1, 2)))(*args), expected)

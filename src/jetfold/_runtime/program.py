@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from jetfold._autodiff.loops.written import has_rolled_loops, unrolled
 from jetfold._config import config
 from jetfold._graph import Graph, Node, ancestors
 from jetfold._limits.rewrite import has_singular_points
@@ -56,9 +57,9 @@ def planned(
 ) -> Program:
     touched, best = touched_by_kinks(staged), found.candidates[0]
     program = Program(Graph(staged.inputs, best.outputs), touched, compiler)
-    program.checked = best.checked
+    program.checked = best.checked or has_rolled_loops(staged.outputs)
     program.build_literal = functools.cache(
-        lambda: Program(Graph(staged.inputs, as_written(staged.outputs)), touched)
+        lambda: Program(Graph(staged.inputs, as_written(unrolled(staged.outputs))), touched)
     )
     program.general = functools.cache(lambda: _compiled(staged, (), compiler))
     positions = [staged.inputs.index(node) for node in found.assumed]

@@ -14,6 +14,7 @@ from jetfold import _lowerings, _torch
 from jetfold._errors import unsupported
 from jetfold._tracing import sparse, subclasses
 from jetfold._tracing.aliasing.views import Ref
+from jetfold._tracing.loops.rolling import rolled
 from jetfold._tracing.placeholder import Placeholder
 from jetfold._tracing.signature import Signature
 from jetfold._tracing.tape import ALIAS, EXTERNAL, FAILURES, Job, Tape, dense
@@ -139,7 +140,8 @@ class Session:
         if read:
             tape = tape._replace(known=tuple(sorted(tape.live().intersection(read))))
         tensors = [*trace.tensors.values(), *(trace.values.computed[value] for value in tape.known)]
-        return Job(tape, tensors, tuple(trace.numbers.values()), trace.size, trace.chunk, read)
+        job = Job(tape, tensors, tuple(trace.numbers.values()), trace.size, trace.chunk, read)
+        return job if trace.exported else rolled(job, bool(trace.values.computed), trace.lines)
 
     def finish(self, results: Sequence[Tensor], targets: Sequence[Tensor]) -> Any:
         leaves, remaining = list(self.leaves), iter(results)

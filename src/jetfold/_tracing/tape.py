@@ -316,6 +316,8 @@ class Job(NamedTuple):
     chunk: int | None = None
     read: tuple[int, ...] = ()
     """The costly values that were computed while tracing, even if no output needs them."""
+    unrolled: "Job | None" = None
+    """The job as it was recorded, if its loops have been rolled since."""
 
 
 def build(

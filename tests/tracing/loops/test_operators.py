@@ -201,3 +201,12 @@ def test_a_loop_in_a_branch_that_is_not_taken_does_not_run():
 def test_another_higher_order_operator_is_refused_by_name():
     with pytest.raises(jetfold.UnsupportedError, match=r"map_impl.*vmap"):
         grad(lambda x: torch._higher_order_ops.map(torch.sin, x).sum())(randn(4, 2))
+
+
+def test_make_fx_takes_a_branch_and_refuses_a_loop():
+    weight, x = randn(3, 3), randn(3).abs()
+    f = lambda x: torch.cond(x[0] > 0, lambda: weight @ x, lambda: x * 2, ())
+    module = jetfold.make_fx(f)(x)
+    assert_close([module(x), module(-x)], [weight @ x, -2 * x])
+    with pytest.raises(jetfold.UnsupportedError, match="make_fx"):
+        jetfold.make_fx(heron)(x[0])

@@ -66,6 +66,11 @@ class Body:
     """This step's rows of the stacks that the loop gives."""
     summed: Nodes = ()
     """This step's terms of the sums that the loop gives."""
+    written: Callable[[], Body] | None = dataclasses.field(default=None, kw_only=True)
+    """For a Python loop that was rolled, the step with its derivatives as the user wrote them.
+
+    That reads the first of this one's `shared`.
+    """
     _derived: dict[Hashable, object] = dataclasses.field(default_factory=dict, init=False)
 
     @property
@@ -160,10 +165,14 @@ class Body:
             if node in fixed and not node.parts and (not node.op.view or node.op is PART):
                 cuts.add(node)
         values = [x for x in ancestors(self.outputs, cuts) if x in cuts]
+        values = list(dict.fromkeys([*self.shared, *values])) if self.written else values
         leaves: dict[Node, Node] = {x: x if x.op is LEAF else leaf(x.type) for x in values}
         shared = list(leaves.values())
-        outputs = self.split_outputs(carry_over(self.outputs, dict(leaves)))
-        return Body(self.carries, self.slices, shared, *outputs), values
+        following, stacked, summed = self.split_outputs(carry_over(self.outputs, dict(leaves)))
+        step = Body(
+            self.carries, self.slices, shared, following, stacked, summed, written=self.written
+        )
+        return step, values
 
     @functools.cached_property
     def at_known_lengths(self) -> Body:

@@ -20,7 +20,7 @@ from jetfold._autodiff.batching import batch, vmapped
 from jetfold._autodiff.forward import push
 from jetfold._autodiff.fused import vjp_of
 from jetfold._autodiff.loops.body import Body, pick
-from jetfold._autodiff.loops.scan import loop_primitives, scan, stack_type
+from jetfold._autodiff.loops.scan import loop_primitives, scan, stack_type, unroll
 from jetfold._autodiff.opaque import Flags, spread
 from jetfold._graph import Node, Nodes, Tangents, Type, leaf, substitute
 
@@ -51,11 +51,7 @@ class Steps:
             body = body.at_known_lengths
         if length and not self.unrolled:
             return scan(body, args, length).finals
-        state, _, shared = body.split_inputs(args)
-        for _step in range(length):
-            given = dict(zip(body.inputs, [*state, *shared], strict=True))
-            state = substitute(body.following, given)
-        return state
+        return unroll(body, args, length)
 
 
 @dataclass(frozen=True)

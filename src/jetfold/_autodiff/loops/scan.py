@@ -69,6 +69,18 @@ def scan(body: Body, args: Nodes, length: int, reverse: bool = False) -> Scanned
     return _grouped(body, node.unpack())
 
 
+def unroll(body: Body, args: Nodes, length: int) -> list[Node]:
+    """The last carries and the stacks of a loop, from a copy of its step for each."""
+    state, stacks, shared = body.split_inputs(args)
+    rows = []
+    for index in range(length):
+        given = [*state, *(p.select(x, 0, index) for x in stacks), *shared]
+        outputs = substitute(body.outputs, dict(zip(body.inputs, given, strict=False)))
+        state, row, _ = body.split_outputs(outputs)
+        rows.append(row)
+    return [*state, *map(p.stack, zip(*rows, strict=True))]
+
+
 def stack_type(x: Node, length: int) -> Type:
     return x.type.with_shape((length, *x.shape))
 

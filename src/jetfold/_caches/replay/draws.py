@@ -21,7 +21,7 @@ class Draws:
         if sum(bool(draw.parameters) for draw in draws) > _MOST_COMPUTED:
             raise UnvouchedError(f"it draws from more than {_MOST_COMPUTED} computed distributions")
         self.positions = [positions[draw.value] for draw in draws]
-        self._draws = [(draw.sample, _parameters(draw, job)) for draw in draws]
+        self._draws = [(draw.sample, _parameters(draw, job.unrolled or job)) for draw in draws]
         devices = [job.tensors[i].device for i in self.positions]
         self._sources = {d.generator or x for d, x in zip(draws, devices, strict=True)}
         self.may_raise = any(draw.parameters for draw in draws)

@@ -14,8 +14,8 @@ from jetfold import _primitives as p
 from jetfold._autodiff.loops.body import Body, pick
 from jetfold._autodiff.loops.repeat import UNTILS, until
 from jetfold._autodiff.opaque import Flags
-from jetfold._graph import Node, Nodes, ancestors, between, leaf, rebuild, rewrite, substitute
-from jetfold._tracing.loops.regions import Operand, Region, local, tensors_of
+from jetfold._graph import Node, Nodes, between, leaf, rebuild, rewrite, substitute
+from jetfold._tracing.loops.regions import LATER_DERIVATIVES, Operand, Region, local, tensors_of
 from jetfold._tracing.tape import Step
 
 
@@ -29,9 +29,9 @@ class Captured:
     own: Flags
     """Whether each sample has its own, so that replacing it for some of them costs little."""
 
-    def lower(self, taken: Node, given: Sequence[Operand]) -> list[Node]:
+    def lower(self, taken: Node, given: Sequence[Operand], later: int) -> list[Node]:
         """The region's outputs where `taken` is true, and something harmless elsewhere."""
-        outputs = self.region.lower(given, "unchecked")
+        outputs = self.region.lower(given, "unchecked", later)
         varying, own = (set(tensors_of(pick(given, flags))) for flags in (self.varies, self.own))
         shared = set(tensors_of(given)) - own
         own.update(between(own, outputs))
@@ -81,14 +81,14 @@ class Masked(Step):
 
     branch: Captured
     count: int = dataclasses.field()
-    is_mapped: bool = True
-    """Otherwise a heavy branch runs only if it is taken, as a loop of one step or of none."""
+    is_inline: bool = True
+    """Otherwise the branch runs only if it is taken, as a loop of one step or of none."""
 
     def lower(self, operands: Sequence[Operand], name: int) -> Sequence[Node]:
         (taken,), given = tensors_of(operands[:1]), list(map(local, operands[1:]))
         running, leaves, args = leaf(taken.type), tensors_of(given), tensors_of(operands[1:])
-        outputs = self.branch.lower(running, given)
-        if self.is_mapped or not any(x.op.flops for x in ancestors(outputs)):
+        outputs = self.branch.lower(running, given, 0 if self.is_inline else LATER_DERIVATIVES)
+        if self.is_inline:
             return substitute(outputs, dict(zip([running, *leaves], [taken, *args], strict=True)))
         state = [leaf(y.type) for y in outputs]
         following = [p.zeros(taken.type), *_updated(running, outputs, state)]
@@ -127,7 +127,7 @@ class Until(Step):
     def lower(self, operands: Sequence[Operand], name: int) -> Sequence[Node]:
         (first,), given = tensors_of(operands[:1]), list(map(local, operands[1:]))
         running, leaves, args = leaf(first.type), tensors_of(given), tensors_of(operands[1:])
-        *outputs, going = self.step.lower(running, given)
+        *outputs, going = self.step.lower(running, given, LATER_DERIVATIVES)
         state, conditions = leaves[: self.carries], outputs[self.carries :]
         held = [leaf(x.type) for x in conditions]
         new = [*outputs[: self.carries], *(a & b for a, b in zip(held, conditions, strict=True))]

@@ -148,9 +148,9 @@ def _branch(
         branch, captured = _cut_out(trace, start, arguments, outputs, mapping)
     if not outputs:
         return leaves, spec
-    first = trace.record(
-        Masked(branch, len(outputs), bool(mapping)), (test, *arguments, *captured), 0
-    )
+    is_light = not any(step.heavy for step, _ in branch.region.entries)
+    step = Masked(branch, len(outputs), bool(mapping) or is_light or trace.exported)
+    first = trace.record(step, (test, *arguments, *captured), 0)
     trace.flags[first:] = [trace.flags[value] | trace.flags[test] for value in outputs]
     for i, (_, error) in enumerate(checks):
         held = first + len(tensors) + i
@@ -204,6 +204,8 @@ def _until(
     trace: Trace, running: Tensor, going: Function, step: Function, state: Sequence[Any]
 ) -> tuple[Tensor, ...]:
     """The body is recorded for any one step, as a mapped function is for any one sample."""
+    if trace.exported:
+        raise unsupported("a while_loop that stops by tensors under make_fx", "Use jetfold.jit.")
     tensors = [torch.as_tensor(x) for x in state]
     operands = list(map(trace.value_of, (running, *tensors)))
     mapping = trace.flags[operands[0]] & trace.mapping

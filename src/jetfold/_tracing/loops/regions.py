@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, leaf, source, substitute
+from jetfold._autodiff.loops.written import unrolled
+from jetfold._graph import Graph, Node, leaf, source, substitute
+from jetfold._limits.rewrite import has_singular_points, take_limits
 from jetfold._planner.search import as_written, plan
 from jetfold._tracing.tape import (
     NUMBERS,
@@ -21,6 +23,8 @@ from jetfold._tracing.tape import (
 Operand: TypeAlias = Node | float
 Planning = Literal["best", "unchecked", "as written"]
 """The best plan may need its results checked, which only a whole program can do."""
+LATER_DERIVATIVES = 2
+"""A loop's body is planned before the derivatives around the loop are known, for this many."""
 
 
 def local(operand: Operand) -> Operand:
@@ -50,8 +54,11 @@ class Region:
     entries: tuple[Entry, ...]
     outputs: tuple[int, ...]
 
-    def lower(self, operands: Sequence[Operand], planning: Planning) -> list[Node]:
-        """The outputs, with the transforms inside carried out. Each operand is `local`."""
+    def lower(self, operands: Sequence[Operand], planning: Planning, later: int = 0) -> list[Node]:
+        """The outputs, with the transforms inside carried out. Each operand is `local`.
+
+        They take the limits at singular points that `later` more derivatives would need.
+        """
         heads: list[Entry] = []
         numbers: list[float | None] = []
         tensors, changing = [], []
@@ -68,11 +75,13 @@ class Region:
                 tensors.append(x)
         line = source.line
         staged = build(Tape((*heads, *self.entries), self.outputs), numbers)
-        if planning == "as written":
-            outputs = as_written(staged.outputs)
-        else:
-            candidates = plan(staged).candidates
-            outputs = next(x for x in candidates if planning == "best" or not x.checked).outputs
+        outputs = unrolled(staged.outputs) if planning == "as written" else staged.outputs
+        if has_singular_points(outputs):
+            tracked = [x for x in staged.inputs if x.inexact and later]
+            outputs = take_limits(outputs, tracked, later).outputs
+        plans = [] if planning == "as written" else plan(Graph(staged.inputs, outputs)).candidates
+        allowed = [x.outputs for x in plans if planning == "best" or not x.checked]
+        outputs = allowed[0] if allowed else as_written(outputs)
         outputs = substitute(outputs, dict(zip(staged.inputs, [*tensors, *changing], strict=True)))
         source.line = line
         return outputs
