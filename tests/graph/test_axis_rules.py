@@ -24,6 +24,7 @@ KEEP_NO_AXIS = {
     # They stand for a transform, a loop or a kernel, and not for a function of their arguments.
     *("part", "element", "mapped", "push", "pull", "jacobian", "hessian", "loop", "affine"),
     *("call", "scan", "repeat", "until", "impure_scan", "impure_repeat", "impure_until"),
+    "row_derivative",
 }
 
 

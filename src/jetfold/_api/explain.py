@@ -85,6 +85,7 @@ def _plans(found: Plan) -> list[str]:
         if candidate.training is not None and best.training:
             lines[-1] += f", and {candidate.training / best.training:.2f} × with a backward pass"
     lines += [f"  not built: {reason}" for reason in found.skipped]
+    lines += [f"a whole-batch derivative runs as written, because {x}" for x in found.obstacles]
     return lines + [f"the planner met a limit: {limit}" for limit in found.limits]
 
 

@@ -29,6 +29,7 @@ from jetfold._planner.forms.transforms import as_jacobians, batch_probes, batch_
 from jetfold._planner.methods import Method
 from jetfold._planner.methods.method import Declined
 from jetfold._planner.problems import AS_WRITTEN, Choice, choices_of
+from jetfold._planner.rows.mapping import map_derivatives
 from jetfold._planner.uses.constants import Constants
 from jetfold._primitives import VARIABLE
 
@@ -39,6 +40,8 @@ _LONE_MARGIN = 1.6
 """A whole Jacobian in the other mode comes out transposed, so that has to gain clearly."""
 _UNTILED_MARGIN = 4
 """So has a method that holds very many directions at once, where another runs them in tiles."""
+_ROWS_MARGIN = 1.15
+"""Costs do not count that whole-batch code is tiled once mapped, so that wins a close contest."""
 _FINALIST = 1.6
 """Candidates within this factor of the best are costed again with their backward pass."""
 
@@ -51,6 +54,8 @@ class Plan(NamedTuple):
     skipped: Sequence[str] = ()
     """What was not built, with the reason."""
     limits: Sequence[str] = ()
+    obstacles: Sequence[str] = ()
+    """Why derivatives of a whole batch could not be mapped."""
 
 
 class _Form(NamedTuple):
@@ -82,6 +87,23 @@ def plan(
 
     `backward` says that a backward pass will follow. With `exhaustive`, no estimate is trusted.
     """
+    rows = map_derivatives(staged.outputs)
+    whole = _plan(staged, given, backward, exhaustive)._replace(obstacles=rows.notes)
+    if rows.outputs is None:
+        return whole
+    mapped = _plan(Graph(staged.inputs, rows.outputs), given, backward, exhaustive)
+    by_rows = [
+        x._replace(name=f"by rows, {x.name}", checked=x.checked or rows.singular)
+        for x in mapped.candidates
+    ]
+    if by_rows[0].cost > _ROWS_MARGIN * whole.candidates[0].cost:
+        return whole._replace(candidates=[*whole.candidates, *by_rows])
+    return mapped._replace(candidates=[*by_rows, *whole.candidates], obstacles=rows.notes)
+
+
+def _plan(
+    staged: Graph, given: Mapping[Node, torch.Tensor] | None, backward: bool, exhaustive: bool
+) -> Plan:
     if not any(x.op is JACOBIAN for x in ancestors(staged.outputs)):
         return Plan([build(AS_WRITTEN, staged.outputs, {})], [])
     with limits.collecting() as met:
