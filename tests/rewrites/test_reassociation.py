@@ -249,6 +249,28 @@ def test_each_layer_takes_the_cheaper_form_and_one_triangle(width, per_entry):
     assert 0.9 < report.flops / (3000**2 * per_entry) < 1.3
 
 
+def test_interior_and_boundary_rows_take_one_triangle_between_them():
+    ws, xs, boundary = weights_of(128), randn(2000, INPUTS), randn(2000, INPUTS)
+
+    def program(ws):
+        rows = [side_by_side(RESIDUALS["value"], ws, points) for points in (xs, boundary)]
+        return USES["gram"](torch.cat(rows))
+
+    whole = lambda ws: USES["gram"](side_by_side(RESIDUALS["value"], ws, torch.cat([xs, boundary])))
+    assert jetfold.explain(program, ws).flops < 1.05 * jetfold.explain(whole, ws).flops
+
+
+def test_one_plan_serves_any_number_of_points(regrouped):
+    ws, program = weights_of(96), lambda xs: USES["gram"](side_by_side(RESIDUALS["slope"], ws, xs))
+    for points in (70, 81, 90):
+        jetfold.functionalize(program)(randn(points, INPUTS))
+    assert "gram" in regrouped
+    regrouped.clear()
+    for xs in (randn(points, INPUTS) for points in (64, 96, 2, 130)):
+        assert_close(jetfold.functionalize(program)(xs), program(xs))
+    assert not regrouped
+
+
 def test_a_jacobian_that_is_returned_is_read_where_that_is_cheaper():
     g, a, v = randn(100, 40, 256), randn(100, 40, 256), randn(100)
 
@@ -337,6 +359,8 @@ def test_a_short_batch_is_not_charged_for_multiplying_the_weights(regrouped):
     xs, matrices = randn(4, 128), [randn(128, 128) for _ in range(3)]
     assert_close(vmap(lambda x: chain(x, *matrices))(xs), torch.linalg.multi_dot([xs, *matrices]))
     assert not regrouped
+    vmap(lambda x: -chain(x, *matrices))(xs.repeat(500, 1))
+    assert regrouped
 
 
 def test_einsum_looks_further_than_the_smallest_pair():

@@ -17,12 +17,10 @@ from jetfold._graph import (
     graph_pass,
     rewrite,
 )
-from jetfold._rewrites.reassociation.search import reassociate
 
 
 @graph_pass()
 def sink_into_loops(outputs: Nodes) -> list[Node]:
-    outputs = reassociate(outputs)  # first, so that the products of factors are what sinks
     if not any(node.op is p.FROM_TILES for node in ancestors(outputs)):
         return list(outputs)
     late: dict[Node, bool] = {}

@@ -91,8 +91,6 @@ def gram(pairs: Sequence[Pair]) -> Node:
     left, right = ([x for pair in merged for x in pair[side]] for side in (0, 1))
     if left == right:
         return GRAM(*left, symmetric=True)
-    if [x.serial for x in right] < [x.serial for x in left]:  # so that A Bᵀ and B Aᵀ meet
-        return p.swap(GRAM(*right, *left, symmetric=False))
     return GRAM(*left, *right, symmetric=False)
 
 

@@ -78,6 +78,12 @@ class _Product(NamedTuple):
     def shape(self) -> Shape:
         return tuple(self.sizes[label] for label in self.out)
 
+    @property
+    def by_operand(self) -> p.Labels:
+        """The result's labels that both operands have, then the first's, then the second's."""
+        x, y = self.operands[0][1], self.operands[-1][1]
+        return sorted(self.out, key=lambda label: (label not in x, label not in y))
+
 
 class _Addends(NamedTuple):
     """A product's value is the sum of the nodes and of the pairs' inner products."""
@@ -171,16 +177,24 @@ class _Search:
         out = [groups[label] for label in product.out]
         operands = operands if len(operands) == 2 else self._squared(expansion, operands[0])
         expansion.outer = list(groups.values())
-        try:
-            sums = [expansion.terms(x) for x in operands]
-        except Joined as joined:
-            whole: list[list[Term]] = [[(x,)] for x in operands]
-            forms = list(self._forms(expansion, operands, whole, out))
-            fine = _Product([expansion.labelled(x) for x in operands], expansion.finest(out))
-            if (cut := self._cut(fine, joined.label, joined.lengths)) is not None:
-                forms.append(_Addends([p.reshape(x, product.shape) for x in cut.nodes], cut.pairs))
-        else:
-            forms = list(self._forms(expansion, operands, sums, out))
+        sums: list[list[Term]] = []
+        joins: list[Joined] = []
+        for x in operands:
+            try:
+                sums.append(expansion.terms(x))
+            except Joined as joined:
+                joins.append(joined)
+        forms = list(
+            self._forms(expansion, operands, [[(x,)] for x in operands] if joins else sums, out)
+        )
+
+        # Rows are cut before columns, so that all the layers of one stretch of rows share a node.
+        # A label that the other operand has split since can no longer be cut.
+        fine = _Product([expansion.labelled(x) for x in operands], expansion.finest(out))
+        joins = [join for join in joins if join.label in fine.sizes]
+        join = max(joins, key=lambda join: join.label in fine.out, default=None)
+        if join is not None and (cut := self._cut(fine, join.label, join.lengths)) is not None:
+            forms.append(_Addends([p.reshape(x, product.shape) for x in cut.nodes], cut.pairs))
         return min(forms, key=lambda form: _cost(self._needed(_value(product, form))))
 
     def _squared(self, expansion: Expansion, operand: Factor) -> list[Factor]:
@@ -213,10 +227,16 @@ class _Search:
                 for x, own in product.operands
             ]
             parts.append(_Product(operands, product.out))
-        found = [self._addends(part) for part in parts]
         if label in product.out:
-            return _Addends([p.concat(map(_value, parts, found), product.out.index(label))], [])
+            return _Addends([p.concat(map(self._oriented, parts), product.out.index(label))], [])
+        found = [self._addends(part) for part in parts]
         return _Addends([x for f in found for x in f.nodes], [x for f in found for x in f.pairs])
+
+    def _oriented(self, product: _Product) -> Node:
+        """The value, built from the older operand first, so that A Bᵀ and B Aᵀ are one node."""
+        turned = _Product(sorted(product.operands, key=lambda x: x[0].serial), product.out)
+        turned = turned._replace(out=turned.by_operand)
+        return p.arrange(_value(turned, self._addends(turned)), turned.out, product.out)
 
     def _forms(
         self, expansion: Expansion, operands: list[Factor], sums: list[list[Term]], out: list[Group]
@@ -263,8 +283,7 @@ def _roles(expansion: Expansion, operands: list[Factor], out: list[Group]) -> Ro
 def _value(product: _Product, addends: _Addends) -> Node:
     nodes = list(addends.nodes)
     if addends.pairs:
-        x, y = product.operands[0][1], product.operands[-1][1]
-        order = sorted(product.out, key=lambda label: (label not in x, label not in y))
+        order = product.by_operand
         products = p.reshape(gram(addends.pairs), [product.sizes[label] for label in order])
         nodes.append(p.arrange(products, order, product.out))
     return sum(nodes[1:], nodes[0])
