@@ -147,3 +147,13 @@ def test_helium_energy_of_the_screened_product_state():
     walkers = helium["metropolis"](log_psi, torch.randn(8192, 6), moves=300)
     energies = helium["local_energies"](torch.func, log_psi, walkers)
     assert energies.mean().item() == pytest.approx(zeta**2 - 27 * zeta / 8, abs=0.04)
+
+
+def test_the_soap_film_converges_at_second_order(tmp_path, monkeypatch, capsys):
+    errors, plot = [], tmp_path / "film.png"
+    for cells in (12, 24):
+        monkeypatch.setattr(sys, "argv", ["soap_film", f"--cells={cells}", f"--output={plot}"])
+        load("soap_film")["main"]()
+        errors += result(capsys.readouterr().out)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert errors[0] < 1e-2 and 3 < errors[0] / errors[1] < 5

@@ -28,6 +28,8 @@ matmul(input, other, *, out=None)
 vhp(f, primals, tangents)
 vjp(func, *primals, has_aux=False)
 vmap(func, in_dims=0, out_dims=0, randomness='error', *, chunk_size=None)
+sparse.hessian(f, argnums=0, has_aux=False)
+sparse.jacobian(f, argnums=0, has_aux=False)
 sparse.sampled_addmm(input, mat1, mat2, *, beta=1, alpha=1)
 sparse.sddmm(pattern, mat1, mat2)
 sparse.spmm(pattern, values, dense)
@@ -44,7 +46,7 @@ def public(names):
 def test_names():
     top = sorted([name for name in FUNCTIONS if "." not in name] + HELPERS + OTHERS)
     assert public(vars(jetfold)) == sorted(jetfold.__all__) == top
-    assert [f"sparse.{name}" for name in public(vars(jetfold.sparse))] == FUNCTIONS[-3:]
+    assert [f"sparse.{name}" for name in public(vars(jetfold.sparse))] == FUNCTIONS[-5:]
     assert public(module.name for module in pkgutil.iter_modules(jetfold.__path__)) == ["sparse"]
 
 

@@ -13,7 +13,7 @@ from jetfold._graph import Kept, Primitive, Summed, axes_with, axis_rules, leaf
 
 KEEP_NO_AXIS = {
     # They have no arguments.
-    *("leaf", "scalar", "size", "iota", "basis", "table", "factory"),
+    *("leaf", "scalar", "size", "iota", "basis", "table", "indices", "factory"),
     *("nearest_places", "interpolation_weights"),
     # Their Python is unseen, draws for all samples from one seed, or only raises.
     *("opaque", "custom", "seeded_draw", "refused"),

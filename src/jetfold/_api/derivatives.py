@@ -122,7 +122,7 @@ def record(
     return Recorded(level.sources, inputs, outputs, types, spec, value, aux, changed)
 
 
-def _record_call(
+def record_call(
     trace: Trace, api: str, kind: Any, f: Function, call: Any, argnums: Argnums, has_aux: bool
 ) -> tuple[Recorded, Any]:
     chosen, replace = arguments.select(call[0], argnums)
@@ -135,7 +135,7 @@ def _record_call(
 
 def _grad(func: Function, argnums: Argnums, has_aux: bool, with_value: bool) -> Function:
     def body(trace: Trace, args: Any, kwargs: Any) -> Any:
-        recorded, spec = _record_call(
+        recorded, spec = record_call(
             trace, "grad", "reverse", func, (args, kwargs), argnums, has_aux
         )
         (type,) = recorded.types
@@ -241,7 +241,7 @@ def _jacobian(
         kind = "forward" if forward else "reverse"
         trace.sweeps += 1
         try:
-            recorded, spec = _record_call(trace, api, kind, func, (args, kwargs), argnums, has_aux)
+            recorded, spec = record_call(trace, api, kind, func, (args, kwargs), argnums, has_aux)
         finally:
             trace.sweeps -= 1
         if any(type.dtype.is_complex for type in recorded.inputs + recorded.types):

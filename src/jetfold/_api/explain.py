@@ -7,6 +7,7 @@ import torch
 
 from jetfold._api.arguments import Function
 from jetfold._api.inspection import inspect_call
+from jetfold._api.sparse_derivatives import descriptions
 from jetfold._backends.inductor.compile import compile_with_inductor, why_uncompiled
 from jetfold._backends.python import Code
 from jetfold._caches.programs import held_program
@@ -61,6 +62,7 @@ def explain(f: Function, *args: Any, stages: bool = False) -> Explanation:
     copies = [copy for code in codes for copy in code.copies]
     work, saved = flops(program.forward.nodes), _saved_bytes(program, job, call)
     lines = [*listing, *_plans(found), f"arithmetic: {work:,} flops"]
+    lines += [f"sparse derivative: {text}" for text in descriptions(job.tape)]
     lines += [f"peak memory: {peak:,} bytes", f"saved for backward: {saved:,} bytes"]
     lines += [f"copies: {len(copies)}"]
     lines += [f"  {copy.node.line or 'in a derivative'}: {copy.reason}" for copy in copies]

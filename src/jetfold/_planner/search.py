@@ -32,6 +32,7 @@ from jetfold._planner.problems import AS_WRITTEN, Choice, choices_of
 from jetfold._planner.rows.mapping import map_derivatives
 from jetfold._planner.uses.constants import Constants
 from jetfold._primitives import VARIABLE
+from jetfold._sparsity.planning import colour_jacobians
 
 _SLACK = 3
 """A method is not built if it has this many times the vectors of another."""
@@ -106,8 +107,26 @@ def _plan(
 ) -> Plan:
     if not any(x.op is JACOBIAN for x in ancestors(staged.outputs)):
         return Plan([build(AS_WRITTEN, staged.outputs, {})], [])
+    found = _searched(staged, given or {}, backward, exhaustive)
+    coloured = colour_jacobians(staged.outputs, given or {}, found.candidates[0].cost)
+    if coloured is None:
+        return found
+    # The coloured graph is an ordinary staged one, whose other transforms are planned as usual.
+    inner = _searched(Graph(staged.inputs, coloured.outputs), given or {}, False, exhaustive)
+    best = inner.candidates[0]
+    name, checked = f"colouring ({coloured.description})", best.checked or coloured.checked
+    best = best._replace(name=name, checked=checked)
+    if best.cost >= found.candidates[0].cost:
+        return found._replace(candidates=[*found.candidates, best])
+    assumed = list(dict.fromkeys([*coloured.assumed, *inner.assumed]))
+    return found._replace(candidates=[best, *found.candidates], assumed=assumed)
+
+
+def _searched(
+    staged: Graph, given: Mapping[Node, torch.Tensor], backward: bool, exhaustive: bool
+) -> Plan:
     with limits.collecting() as met:
-        forms, assumed = _forms_assuming(staged.outputs, given or {})
+        forms, assumed = _forms_assuming(staged.outputs, given)
         search = _Search([x for x in staged.inputs if x.inexact] if backward else [], exhaustive)
         candidates = search.run(staged.outputs, forms)
     assumed = [] if candidates[0].name == AS_WRITTEN else assumed

@@ -21,9 +21,10 @@ from jetfold._lowerings.images.channels import (
     channels_last,
     per_axis,
 )
-from jetfold._lowerings.images.patches import Window, patches
+from jetfold._lowerings.images.patches import Window, patches, spread_over_windows, window_sums
 from jetfold._lowerings.movement.padding import pad
 from jetfold._lowerings.registry import aten, lowering
+from jetfold._sparsity.rules import resembles
 from jetfold._targets import target_of
 
 _FEW_CHANNELS = 8
@@ -169,6 +170,24 @@ _PRIMITIVES = {
     "x": _primitive("convolution_input", "x", _input_kernel),
     "w": _primitive("convolution_weight", "w", _weight_kernel),
 }
+
+
+def _stencil(node: Node, args: Nodes) -> Node:
+    """For patterns: an entry reads its window in each channel of its group, and some weights."""
+    space, window, groups = (node.params[key] for key in ("space", "window", "groups"))
+    is_output = node.op is _PRIMITIVES["y"]
+    image, weight = args if is_output else args[::-1]
+    grouped = p.sum_(p.reshape(image, (*image.shape[:-1], groups, -1)), -1)
+    move = window_sums if is_output else spread_over_windows
+    moved = p.unsqueeze(move(grouped, space, weight.shape[1:-1], window), -1)
+    result = p.reshape(
+        p.broadcast(moved, (*moved.shape[:-1], node.shape[-1] // groups)), node.shape
+    )
+    return result + p.sum_(weight, range(is_output, weight.ndim))
+
+
+resembles(_PRIMITIVES["y"], _stencil)
+resembles(_PRIMITIVES["x"], _stencil)
 
 
 def _suits_patches(x: Node, taps: Shape) -> bool:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
+from jetfold._autodiff.fused import vjp_of
 from jetfold._graph import ALL, Fates, Node, Primitive, Shape, Type, axis_rules
 from jetfold._lowerings.images.channels import batch_images, image_labels
+from jetfold._sparsity.rules import adds, copies
 
 _LONG_RUN = 8
 """With this many entries adjacent in both the image and a row, one copy beats one for each tap."""
@@ -115,6 +117,8 @@ OVERLAP_ADD: Primitive = Primitive(
     axes=_axes,
     singular=False,
 )
+copies(PATCHES)
+adds(OVERLAP_ADD)
 
 
 def patches(x: Node, taps: Shape, window: Window, order: str) -> Node:
@@ -122,3 +126,22 @@ def patches(x: Node, taps: Shape, window: Window, order: str) -> Node:
         pixels = p.reshape(x, (x.shape[0], math.prod(x.shape[1:-1]), 1, x.shape[-1]))
         return p.permute(pixels, (0, *("ptc".index(letter) + 1 for letter in order)))
     return PATCHES(x, taps=taps, window=window, order=order)
+
+
+def window_sums(x: Node, space: Shape, taps: Shape, window: Window) -> Node:
+    """An image of the given `space`, with the sum of each window. The last ones may overhang."""
+    for axis, (count, stride) in enumerate(zip(space, window.stride, strict=True), 1):
+        if count > window.positions(x.shape[1:-1], taps)[axis - 1]:
+            x = p.embed(x, axis, 0, x.shape[axis] + stride)
+    positions = window.positions(x.shape[1:-1], taps)
+    sums = p.sum_(patches(x, taps, window, "ptc"), 2)
+    sums = p.reshape(sums, (x.shape[0], *positions, x.shape[-1]))
+    for axis, count in enumerate(space, 1):
+        sums = p.narrow(sums, axis, 0, count)
+    return sums
+
+
+def spread_over_windows(y: Node, space: Shape, taps: Shape, window: Window) -> Node:
+    """The transpose of `window_sums`, for an image of the given `space`."""
+    x = p.zeros(y.type.with_shape((y.shape[0], *space, y.shape[-1])))
+    return vjp_of(lambda x: window_sums(x, y.shape[1:-1], taps, window), [x], [y], [True])[0]

@@ -1,5 +1,6 @@
 """Pooling and unpooling. One-dimensional layers reach these by PyTorch's own definitions."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import Fates, Node, Primitive, Shape, Tangents, Type, axis_rules
+from jetfold._graph import Fates, Node, Nodes, Primitive, Shape, Tangents, Type, axis_rules
 from jetfold._lowerings.images.channels import (
     as_image,
     batch_images,
@@ -18,10 +19,12 @@ from jetfold._lowerings.images.channels import (
     image_labels,
     per_axis,
 )
-from jetfold._lowerings.images.resampling import resampler
+from jetfold._lowerings.images.patches import Window, spread_over_windows, window_sums
+from jetfold._lowerings.images.resampling import Resampler, resampler
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.reductions import mean
 from jetfold._lowerings.registry import Computed, Lowered, aten, lowering
+from jetfold._sparsity.rules import resembles
 
 
 def _on_images(
@@ -84,6 +87,19 @@ MAX_POOL = Primitive(
 """The largest entry of each window, and its place in the flattened space."""
 
 
+def _windows(node: Node, args: Nodes, transposed: bool = False) -> Node | None:
+    """For patterns: pooling reads each window, unless the windows are adaptive or random."""
+    if node.op is MAX_POOL and not node.params["name"].startswith("max_pool"):
+        return None
+    taps, stride, padding, gaps, *_ = node.params["settings"]
+    window = Window(stride, padding, gaps if node.op is MAX_POOL else (1,) * len(taps))
+    move = spread_over_windows if transposed else window_sums
+    return move(args[0], node.params["space"], taps, window)
+
+
+resembles(MAX_POOL, _windows)
+
+
 def _register(rank: int) -> None:
     def operation(name: str) -> Any:
         return getattr(aten, name.format(f"{rank}d"))
@@ -112,7 +128,7 @@ def _register(rank: int) -> None:
             MAX_POOL, x, rank, samples, name=name, space=space, settings=(taps, space)
         )
 
-    def averaging(name: str, shared: bool) -> Primitive:
+    def averaging(name: str, shared: bool) -> Resampler:
         """`shared` says whether the backward kernel takes the settings too."""
         forward, backward = operation(name).default, operation(name + "_backward").default
         return resampler(
@@ -124,19 +140,21 @@ def _register(rank: int) -> None:
         )
 
     average, adaptive = averaging("avg_pool{}", True), averaging("_adaptive_avg_pool{}", False)
+    resembles(average.forward, _windows)
+    resembles(average.transposed, functools.partial(_windows, transposed=True))
 
     @lowering(operation("avg_pool{}"))
     def avg_pool(x: Node, size: Shape, stride: Shape, padding: Shape, *options: bool) -> Lowered:
         sizes = window(size, stride, padding)
         space = _positions(x.shape[-rank:], options[0], *sizes, (1,) * rank)
-        return _on_images(average, x, rank, space=space, settings=(*sizes, *options))
+        return _on_images(average.forward, x, rank, space=space, settings=(*sizes, *options))
 
     @lowering(operation("adaptive_avg_pool{}"), operation("_adaptive_avg_pool{}"))
     def adaptive_avg_pool(x: Node, size: Shape) -> Lowered:
         space = per_axis(size, rank)
         if math.prod(space) == 1:
             return _on_images(mean, x, rank, tuple(range(1, rank + 1)), keep=True)
-        return _on_images(adaptive, widened(x), rank, space=space, settings=(space,))
+        return _on_images(adaptive.forward, widened(x), rank, space=space, settings=(space,))
 
 
 _register(2)

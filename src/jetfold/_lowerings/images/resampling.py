@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +18,17 @@ from jetfold._lowerings.images.channels import (
 )
 from jetfold._lowerings.promotion import doubled
 from jetfold._lowerings.registry import aten, lowering
+from jetfold._sparsity.rules import adds, copies
+
+
+class Resampler(NamedTuple):
+    forward: Primitive
+    transposed: Primitive
 
 
 def resampler(
     name: str, forward: Callable[..., Tensor], backward: Callable[..., Tensor]
-) -> Primitive:
+) -> Resampler:
     """A linear map of each channel of (batch, *space, channels) onto a new `space`.
 
     The kernels `forward(x, settings)` and its transpose `backward(y, shape_of_x, settings)` give
@@ -56,11 +62,11 @@ def resampler(
     def transpose_kernel(y: Tensor, space: Shape, settings: tuple[Hashable, ...]) -> Tensor:
         return backward(y, (y.shape[0], *space, y.shape[-1]), settings)
 
-    pair: tuple[Primitive, Primitive] = (
+    pair: Resampler = Resampler(
         primitive(name, lambda x, _, settings: forward(x, settings), 1),
         primitive(f"{name}_transpose", transpose_kernel, 0),
     )
-    return pair[0]
+    return pair
 
 
 # PyTorch's kernels have short cuts that ignore the scale factor, and not the same ones in each
@@ -107,13 +113,17 @@ WEIGHTS = Primitive(
 
 def _interpolation(name: str) -> None:
     forward, backward = getattr(aten, name).default, getattr(aten, f"{name}_backward").default
-    op = resampler(
+    op, transposed = resampler(
         name.strip("_"),
         lambda x, settings: forward(as_image(x), *settings),
         lambda y, shape, settings: backward(
             as_image(y), settings[0], (shape[0], shape[-1], *shape[1:-1]), *settings[1:]
         ),
     )
+
+    if "nearest" in name:
+        copies(op)
+        adds(transposed)
 
     @lowering(forward)
     def interpolate(x: Node, space: Shape, *options: float | None) -> Node:

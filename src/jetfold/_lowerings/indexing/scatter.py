@@ -13,6 +13,7 @@ from jetfold._autodiff.forward import push
 from jetfold._graph import Node, Nodes, Primitive, Tangents, axis_rules, leaf, substitute
 from jetfold._lowerings.indexing.indexing import counting
 from jetfold._lowerings.movement.padding import pad
+from jetfold._sparsity.rules import copies, resembles
 
 _ORDER = Primitive(
     "index_order",
@@ -86,6 +87,7 @@ OVERWRITE: Primitive = Primitive(
     singular=False,
 )
 """Values for the same place must be equal, because PyTorch's kernels write in any order."""
+copies(OVERWRITE)
 
 
 def scatter(x: Node, index: Node, values: Node, axis: int) -> Node:
@@ -144,6 +146,15 @@ SCATTER_REDUCE = Primitive(
     batch=p.batch_leading("axis"),
     axes=axis_rules.along("axis"),
 )
+
+
+def _reach(node: Node, args: Nodes) -> Node:
+    """For patterns: any value may win a place, or be a factor of it."""
+    (x, index, values), axis = args, node.params["axis"]
+    return x + p.scatter_add(values, index, axis, x.shape[axis])
+
+
+resembles(SCATTER_REDUCE, _reach)
 
 
 def _plus(x: Node, added: Node) -> Node:

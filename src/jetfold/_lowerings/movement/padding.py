@@ -8,6 +8,7 @@ import torch
 from jetfold import _primitives as p
 from jetfold._graph import ALL, Fates, Node, Number, Primitive, Shape, Type, axis_rules
 from jetfold._lowerings.registry import aten, lowering
+from jetfold._sparsity.rules import adds, copies, resembles
 
 
 def _by_axis(rank: int, widths: Sequence[int]) -> Iterator[tuple[int, int, int]]:
@@ -79,6 +80,8 @@ def pad(x: Node, widths: Sequence[int], value: Number = 0) -> Node:
 
 
 lowering(aten.constant_pad_nd)(pad)
+copies(ZERO_PAD)
+resembles(FILL_PAD, lambda node, args: pad(args[0], node.params["widths"]))
 
 
 def _border(mode: str) -> Callable[[Node, Shape], Node]:
@@ -120,6 +123,8 @@ def _border(mode: str) -> Callable[[Node, Shape], Node]:
         transpose=lambda node, ct, _: [forward(ct, **node.params)],
         **shared,
     )
+    copies(forward)
+    adds(backward)
     return lambda x, widths: forward(x, widths=tuple(widths))
 
 

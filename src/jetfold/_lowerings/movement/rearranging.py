@@ -12,6 +12,7 @@ from jetfold._lowerings.movement.padding import pad
 from jetfold._lowerings.movement.windows import unfold
 from jetfold._lowerings.promotion import promote
 from jetfold._lowerings.registry import aten, lowering
+from jetfold._sparsity.rules import copies
 
 TRIANGLE: Primitive = Primitive(
     "triangle",
@@ -23,6 +24,7 @@ TRIANGLE: Primitive = Primitive(
     axes=axis_rules.leading(2),
     singular=False,
 )
+copies(TRIANGLE)
 lowering(aten.tril)(lambda x, offset: TRIANGLE(x, upper=False, offset=offset))
 lowering(aten.triu)(lambda x, offset: TRIANGLE(x, upper=True, offset=offset))
 

@@ -5,6 +5,7 @@ import torch
 from jetfold import _primitives as p
 from jetfold._graph import ALL, Node, Primitive, Shape, axis_rules
 from jetfold._lowerings.registry import aten, lowering
+from jetfold._sparsity.rules import adds, copies
 
 
 def _windows(shape: Shape, axis: int, size: int, step: int) -> Shape:
@@ -39,6 +40,8 @@ FOLD: Primitive = Primitive(
     singular=False,
 )
 """Windows added up where they overlap: the transpose of `UNFOLD`."""
+copies(UNFOLD)
+adds(FOLD)
 
 
 @lowering(aten.unfold.default)
