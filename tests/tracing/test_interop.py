@@ -252,3 +252,52 @@ def test_enable_grad_under_no_grad_keeps_only_its_own_terms(out_dims):
     with torch.no_grad():
         terms = jetfold.vmap(f, out_dims=out_dims)(xs)
     assert_close(torch.autograd.grad(terms.sum(), weight)[0], weight.sin() * xs.sum(0))
+
+
+def forces(weight, points):
+    energy = lambda x: (weight @ x).tanh().sum() / x.norm() * torch.tensor(2.0)
+    return jetfold.vmap(jetfold.hessian(energy))(points)
+
+
+@pytest.mark.parametrize("mode", ["real", "fake"])
+def test_pytorchs_make_fx_takes_a_training_step(mode):
+    def step(weight, points):
+        return torch.autograd.grad(forces(weight, points).square().sum(), weight)[0]
+
+    weight = randn(5, 3).requires_grad_()
+    graph = make_fx(step, tracing_mode=mode)(weight, randn(4, 3))
+    points = randn(4, 3)
+    assert_close(graph(weight, points), step(weight, points))
+
+
+def test_pytorchs_make_fx_freezes_no_draw_and_no_branch():
+    noisy = jetfold.grad(lambda x: (x * torch.randn_like(x)).sum())
+    graph, x = make_fx(lambda x: noisy(x))(randn(3)), randn(3)
+    assert not torch.equal(graph(x), graph(x))
+    branching = jetfold.grad(lambda x: x.sum() if x[0] > 0 else -x.sum())
+    with pytest.raises(jetfold.UnsupportedError, match="make_fx"):
+        make_fx(lambda x: branching(x))(x)
+
+
+def test_derivatives_of_fake_tensors_in_one_mode_after_another():
+    for _ in range(2):
+        with FakeTensorMode():
+            weight = torch.randn(5, 3, requires_grad=True)
+            result = forces(weight, torch.randn(100_000, 3))
+            assert torch.autograd.grad(result.sum(), weight)[0].shape == (5, 3)
+            assert jetfold.vjp(torch.sin, weight)[1](weight)[0].shape == (5, 3)
+
+
+@pytest.mark.parametrize("empty", [lambda x: x[3:].sin(), lambda x: x.split([0, 3])[0].sum()])
+def test_an_empty_slice_keeps_its_graph(empty):
+    xs = randn(4, 3).requires_grad_()
+    assert_close(torch.autograd.grad(jetfold.vmap(empty)(xs).sum(), xs)[0], torch.zeros_like(xs))
+
+
+def test_a_result_that_cannot_fit_is_refused_before_it_is_planned(monkeypatch):
+    monkeypatch.setattr("jetfold._runtime.program.plan", lambda *_, **__: pytest.fail("planned"))
+    f = lambda x: x.sin().sum().tanh()
+    for _ in range(14):
+        f = jetfold.hessian(f)
+    with pytest.raises(torch.OutOfMemoryError):
+        f(torch.ones(3))

@@ -92,11 +92,13 @@ def _fold(op: Primitive, args: Nodes, params: dict[str, Any]) -> Node | None:
     assert op.kernel is not None and SCALAR.kernel is not None
     if any(arg.dtype.itemsize < 4 and arg.inexact for arg in args):
         return None  # a constant keeps its full precision until a half-precision kernel takes it
-    try:
-        result = op.kernel(*(SCALAR.kernel(**{**a.params, "device": CPU}) for a in args), **params)
-    except RuntimeError:  # such as an integer division by zero, which belongs to run time
-        return None
-    return scalar(result.item(), result.dtype, params.get("device", args[0].device))
+    with _torch.Suspended():  # the user's modes must not take this for a part of the program
+        operands = [SCALAR.kernel(**{**arg.params, "device": CPU}) for arg in args]
+        try:
+            result = op.kernel(*operands, **params)
+        except RuntimeError:  # such as an integer division by zero, which belongs to run time
+            return None
+        return scalar(result.item(), result.dtype, params.get("device", args[0].device))
 
 
 def smooth(
@@ -143,8 +145,9 @@ def _simplify_convert(x: Node, dtype: torch.dtype, device: torch.device) -> Node
     if x.op is BROADCAST:
         return broadcast(convert(x.args[0], dtype, device), x.shape)
     if x.op is SCALAR and SCALAR.kernel is not None:
-        exact = SCALAR.kernel(**{**x.params, "device": CPU})
-        return scalar(_convert_kernel(exact, dtype, CPU).item(), dtype, device)
+        with _torch.Suspended():
+            exact = SCALAR.kernel(**{**x.params, "device": CPU})
+            return scalar(_convert_kernel(exact, dtype, CPU).item(), dtype, device)
     return None
 
 

@@ -9,25 +9,38 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from jetfold import _torch
 from jetfold._autodiff.loops.written import has_rolled_loops, unrolled
 from jetfold._config import config
-from jetfold._graph import Graph, Node, ancestors
+from jetfold._graph import Graph, Node, ancestors, example
 from jetfold._limits.rewrite import has_singular_points
 from jetfold._planner.search import Plan, as_written, plan
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime import checks
 from jetfold._runtime.autograd import Backward, Bridge
+from jetfold._runtime.capture import as_aten
 from jetfold._runtime.executable import Call, Compiler, Executable
 from jetfold._runtime.forward_pass import ForwardPass
 from jetfold._runtime.groups import groups, touched_by_kinks
-from jetfold._runtime.limits import Limits
+from jetfold._runtime.limits import Limits, tracked
 from jetfold._runtime.variants import Variants
+from jetfold._schedule.order import nbytes
+from jetfold._targets.limits import refuse_if_too_large
 
 
 def compile_graph(
     staged: Graph, tensors: Sequence[Tensor] = (), compiler: Compiler | None = None
 ) -> Program:
     """`tensors` are the first call's, of which the planner may assume some to stay as they are."""
+    if _torch.is_capturing():
+        with _torch.Suspended():
+            return _with_limits(staged, (), compiler)
+    for node in staged.outputs:
+        refuse_if_too_large(node, example(nbytes(node.type)))
+    return _with_limits(staged, tensors, compiler)
+
+
+def _with_limits(staged: Graph, tensors: Sequence[Tensor], compiler: Compiler | None) -> Program:
     if not has_singular_points(staged.outputs):
         return _compiled(staged, tensors, compiler)
     limits = Limits(staged, functools.partial(_compiled, compiler=compiler))
@@ -126,7 +139,18 @@ class Program:
             x.op.pure and not x.params.get("rules") for x in ancestors(self.graph.outputs)
         )
 
+    def _for_capture(self, tensors: Sequence[Tensor]) -> Program:
+        """A program that reads no values. It is not kept, since it may hold fake tensors."""
+        wanted = tracked(tensors)
+        with _torch.Suspended():
+            program = self.limits.exact(wanted, 1, ()) if self.limits else self
+            program = program.general() if program.assumed else program
+            program = program.literal() if program.checked else program
+        return Program(program.graph, program.touched, as_aten)
+
     def __call__(self, tensors: Sequence[Tensor], call: Call) -> list[Tensor]:
+        if self.compiler is not as_aten and _torch.is_capturing():
+            return self._for_capture(tensors)(tensors, call)
         if self.limits is not None:
             return self.limits(tensors, call)
         pairs: list[tuple[Tensor, Tensor]] = []

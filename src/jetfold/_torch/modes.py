@@ -17,6 +17,7 @@ with required():
     _push_function, _pop_function = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
     _count_functions, _count_dispatches = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
     _get_mode, _FAKE = _C._get_dispatch_mode, _C._TorchDispatchModeKey.FAKE
+    _PROXY = _C._TorchDispatchModeKey.PROXY
     _Exclude, _SetExcluded = _C._ExcludeDispatchKeyGuard, _C._SetExcludeDispatchKeyGuard
     _RestoreKeys = _C._RestorePythonTLSSnapshot
     _frames = _C._dynamo.eval_frame
@@ -176,6 +177,11 @@ def redispatch(mode: Any, function: Callable[..., Any], args: Any, kwargs: Any) 
 def is_faking() -> bool:
     """Whether a `FakeTensorMode` is active, so that a program's constants would be fake."""
     return _get_mode(_FAKE) is not None
+
+
+def is_capturing() -> bool:
+    """Whether PyTorch's `make_fx` or fake tensors follow a call, and so give it no values."""
+    return bool(_count_dispatches()) and (is_faking() or _get_mode(_PROXY) is not None)
 
 
 def is_observed() -> bool:

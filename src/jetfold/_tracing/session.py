@@ -58,6 +58,10 @@ class Session:
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             remedy = "Trace with jetfold.make_fx, and give its module to TorchScript."
             raise unsupported("torch.jit.trace of a transform", remedy)
+        self._is_captured = _torch.is_capturing() and not trace.exported
+        if self._is_captured:  # PyTorch's graph will run without the function, as an exported one
+            trace.unrepeatable("PyTorch's make_fx or fake tensors are following it")
+            trace.exported = True
         caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # its cache would keep placeholders
         try:
@@ -135,6 +139,8 @@ class Session:
     def _job(self, trace: Trace, outputs: list[int]) -> Job:
         # A replay has no values from the recording, so its program must not count on them.
         whole = trace.exported or (trace.replayable and not trace.replay.has_read)
+        if self._is_captured:
+            _show_inputs(trace)
         tape = Tape(tuple(trace.entries), tuple(outputs))
         read = () if whole else tuple(sorted(trace.values.heavy))
         if read:
@@ -184,6 +190,16 @@ class Session:
         while self.escaped_sparse:
             if (matrix := self.escaped_sparse.pop()()) is not None:
                 matrix.settle()
+
+
+def _show_inputs(trace: Trace) -> None:
+    """Recording has hidden its draws and constants from PyTorch's modes, so make them again."""
+    draws = {draw.value: draw for draw in trace.replay.draws}
+    for value, tensor in trace.tensors.items():
+        if value in draws:
+            trace.tensors[value] = draws[value].sample([])
+        elif not trace.flags[value] and not vars(tensor) and type(tensor) is Tensor:
+            trace.tensors[value] = torch.ops.aten.lift_fresh_copy.default(tensor)
 
 
 def protected(

@@ -145,7 +145,9 @@ class Kernel:
         )
 
     def build(self) -> bool:
-        """Says whether there is a C++ compiler that takes it."""
+        """Says whether there is a C++ compiler that takes it. `make_fx` could not see it run."""
+        if _torch.is_capturing():
+            return False
         return private.cpp_compiler() is not None and self._function is not None
 
     @functools.cached_property

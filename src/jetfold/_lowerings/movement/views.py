@@ -75,10 +75,17 @@ lowering(aten.select.int)(p.select)
 lowering(aten.unbind.int)(p.unbind)
 
 
+def _window(x: Node, dim: int, start: int, count: int, step: int = 1) -> Node:
+    """An empty slice would fold to a constant, but PyTorch backpropagates zeros through it."""
+    if count == 0 and x.inexact and 0 not in x.shape:
+        return p.take(x, p.iota(0, x.device), dim)
+    return p.narrow(x, dim, start, count, step)
+
+
 @lowering(aten.slice.Tensor)
 def _slice(x: Node, dim: int, start: int | None, end: int | None, step: int) -> Node:
     entries = range(x.shape[dim])[start:end:step]
-    return p.narrow(x, dim, entries.start, len(entries), step)
+    return _window(x, dim, entries.start, len(entries), step)
 
 
 @given_shapes(aten.slice.Tensor)
@@ -87,13 +94,13 @@ def _slice_to(
 ) -> Node:
     first, count = start or 0, shapes[0][dim]
     first = max(first + x.shape[dim], 0) if first < 0 else first
-    return p.narrow(x, dim, first if count else 0, count, step)
+    return _window(x, dim, first if count else 0, count, step)
 
 
 @lowering(aten.split_with_sizes, aten.unsafe_split_with_sizes)
 def _split_with_sizes(x: Node, sizes: Shape, dim: int) -> list[Node]:
     starts = itertools.accumulate(sizes, initial=0)
-    return [p.narrow(x, dim, start, size) for start, size in zip(starts, sizes, strict=False)]
+    return [_window(x, dim, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
 @lowering(aten.split.Tensor, aten.unsafe_split.Tensor)
