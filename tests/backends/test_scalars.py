@@ -9,6 +9,7 @@ from oracles import randn
 from torch.autograd import functional
 from torch.testing import assert_close
 
+import jetfold
 from jetfold import grad, jit, vmap
 from jetfold._backends.inductor import private
 from jetfold._backends.scalars.expand import FORMULAS
@@ -88,3 +89,8 @@ def test_a_batch_of_such_loops():
     args = randn(11, 2) / 9, randn(100) / 9, randn().abs() + 1
     expected = functional.jacobian(lambda *xs: loss(*xs, torch.vmap), args)
     close(jit(grad(loss, (0, 1, 2)))(*args), expected)
+
+
+def test_explain_says_that_it_is_written_out(capsys):
+    report = jetfold.explain(vmap(grad(energy), (0, None)), randn(9, 3, 3), randn(4))
+    assert "scalar statements" in str(report)

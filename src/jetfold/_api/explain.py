@@ -1,5 +1,6 @@
 """`explain`: the optimised program as a report."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +14,11 @@ from jetfold._backends.python import Code
 from jetfold._caches.programs import held_program
 from jetfold._graph import ancestors, at_length, pipeline, typical
 from jetfold._planner.search import Plan, plan
+from jetfold._runtime import written_out
 from jetfold._runtime.autograd import Bridge
-from jetfold._runtime.executable import Call, Loop, strides_of
+from jetfold._runtime.executable import Call, Executable, Loop, strides_of
 from jetfold._runtime.limits import first_graph
+from jetfold._runtime.loops import closed, steps_in
 from jetfold._runtime.program import Program, assumable, planned, trains
 from jetfold._schedule import order
 from jetfold._schedule.tile_sizes import tiles
@@ -67,8 +70,7 @@ def explain(f: Function, *args: Any, stages: bool = False) -> Explanation:
     lines += [f"copies: {len(copies)}"]
     lines += [f"  {copy.node.line or 'in a derivative'}: {copy.reason}" for copy in copies]
     lines += [f"fallbacks: {', '.join(fallbacks) or 'none'}"]
-    reasons = dict.fromkeys(map(why_uncompiled, program.forward.compiled_graphs(call)))
-    lines += [f"jit would run it uncompiled, because {reason}" for reason in reasons if reason]
+    lines += dict.fromkeys(_compilation(program.forward, call))
     lines += _under_jit(job, call)
     text = "\n".join(lines)
     print(text)
@@ -107,7 +109,36 @@ def _listing(program: Program, job: Job, call: Call) -> tuple[list[str], list[Co
         weigh = lambda size: at_length(size, lengths[0])  # noqa: B023
         tile_peak = max(tile_peak, order.peak(code.order, code.outputs, weigh))
         codes.append(code)
-    return lines, codes, order.peak(codes[0].order, codes[0].outputs) + tile_peak
+    step_peak = 0
+    for title, step in _steps(program.forward):
+        code = Code(step.outer(Call()), [None] * len(step.graph.inputs))
+        lines += [f"# Each of {title}:", code.source]
+        step_peak = max(step_peak, order.peak(code.order, code.outputs))
+        codes.append(code)
+    return lines, codes, order.peak(codes[0].order, codes[0].outputs) + tile_peak + step_peak
+
+
+def _steps(executable: Executable) -> Iterator[tuple[str, Executable]]:
+    """The body of each loop over steps, and of the loops within those."""
+    for title, body in steps_in(executable.with_calls.outputs):
+        yield title, (step := Executable(closed(body), tiled=False))
+        yield from _steps(step)
+
+
+def _compilation(executable: Executable, call: Call) -> Iterator[str]:
+    """What `jit` would not simply hand to Inductor."""
+    written = "jit would write it out as {:,} scalar statements".format
+    if executable.has_loops:
+        for _, body in steps_in(executable.with_calls.outputs):
+            if kernel := written_out.step_kernel(body):
+                yield written(kernel.statements)
+            else:
+                yield from _compilation(Executable(closed(body)), Call())
+    elif found := executable.tileable and written_out.over_points(executable.graph.outputs):
+        yield from (written(kernel.statements) for kernel in found[1])
+    else:
+        for reason in filter(None, map(why_uncompiled, executable.compiled_graphs(call))):
+            yield f"jit would run it uncompiled, because {reason}"
 
 
 def _bridge(program: Program, job: Job) -> Bridge | None:

@@ -176,7 +176,7 @@ def test_a_laplacian_in_the_body_keeps_its_plan(capsys):
         return x
 
     one, many = (jetfold.explain(descent, randn(3), steps) for steps in (1, 100))
-    assert str(many).count("mm(") <= str(one).count("mm(")
+    assert "Each of 100 steps" in str(many)
     assert many.flops == pytest.approx(100 * one.flops, rel=0.1)
 
 
