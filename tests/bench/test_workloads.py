@@ -10,7 +10,7 @@ from jetfold._bench import registry
 from jetfold._bench.agreement import quantities, relative_error
 from jetfold._bench.models import attention, detr, regression, resnet, speech
 from jetfold._bench.workload import Settings
-from jetfold._bench.workloads import operators, products, retracing
+from jetfold._bench.workloads import operators, orders, products, retracing
 from jetfold._bench.workloads.tasks import ALL_TASKS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
@@ -66,16 +66,24 @@ def test_pytorchs_back_ends_agree_on_every_task(model, task):
     assert_agree(registry.workloads()[model], task, "autograd", "torch.func")
 
 
+PROBLEMS = operators.PROBLEMS | orders.PROBLEMS
+
+
 def reduced_operator(name):
-    problem = operators.PROBLEMS[name]
+    problem = PROBLEMS[name]
     widths = (min(problem.widths[0], 3), 6, 5, problem.widths[-1])
     return operators.operator_workload(name, dataclasses.replace(problem, widths=widths, points=7))
 
 
 @pytest.mark.parametrize("task", ["forward", "backward"])
-@pytest.mark.parametrize("name", operators.PROBLEMS)
+@pytest.mark.parametrize("name", [name for name in PROBLEMS if name != "order_8"])
 def test_the_hand_written_loop_computes_the_operator(name, task):
     assert_agree(reduced_operator(name), task, "torch.func", "autograd")
+
+
+@pytest.mark.parametrize("name", orders.PROBLEMS)
+def test_jetfold_computes_the_high_order_and_the_diffusion(name):
+    assert_agree(reduced_operator(name), "forward", "autograd", "jetfold")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from jetfold._bench.workload import BACKWARD, FORWARD, JETFOLD, JIT, Workload
 from jetfold._bench.workloads import (
     mechanics,
     operators,
+    orders,
     products,
     retracing,
     suite,
@@ -21,6 +22,7 @@ from jetfold._bench.workloads import (
 BUILT_IN = (
     *suite.WORKLOADS,
     *operators.WORKLOADS,
+    *orders.WORKLOADS,
     *whole_batch.WORKLOADS,
     *weights.WORKLOADS,
     *retracing.WORKLOADS,

@@ -39,13 +39,13 @@ class Operator:
     is_laplacian: bool = False
 
 
-def _gradient(values: Tensor, x: Tensor) -> Tensor:
+def gradient_of(values: Tensor, x: Tensor) -> Tensor:
     """The gradient at each point, which a sum gives because points do not interact."""
     return torch.autograd.grad(values.sum(), x, create_graph=True)[0]
 
 
 def _divergence(field: Tensor, x: Tensor) -> Tensor:
-    terms = [_gradient(component, x)[:, i] for i, component in enumerate(field.unbind(1))]
+    terms = [gradient_of(component, x)[:, i] for i, component in enumerate(field.unbind(1))]
     return torch.stack(terms).sum(0)
 
 
@@ -58,7 +58,7 @@ def _hessian(F: Library, f: Field, x: Array) -> tuple[Array, ...]:
 
 
 def _hessian_by_autograd(y: Tensor, x: Tensor) -> tuple[Tensor, ...]:
-    rows = [_gradient(slope, x) for out in y.unbind(1) for slope in _gradient(out, x).unbind(1)]
+    rows = [gradient_of(slope, x) for out in y.unbind(1) for slope in gradient_of(out, x).unbind(1)]
     return torch.stack(rows, 1).unflatten(1, (y.shape[1], x.shape[1])), y
 
 
@@ -75,7 +75,7 @@ def _navier_stokes(F: Library, f: Field, x: Array) -> tuple[Array, ...]:
 
 def _navier_stokes_by_autograd(y: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     u, v, p = y.unbind(1)
-    du, dv, dp = _gradient(u, x), _gradient(v, x), _gradient(p, x)
+    du, dv, dp = gradient_of(u, x), gradient_of(v, x), gradient_of(p, x)
     return (
         u * du[:, 0] + v * du[:, 1] + dp[:, 0] - VISCOSITY * _divergence(du, x),
         u * dv[:, 0] + v * dv[:, 1] + dp[:, 1] - VISCOSITY * _divergence(dv, x),
@@ -90,12 +90,12 @@ def _burgers(F: Library, f: Field, x: Array) -> tuple[Array, ...]:
 
 
 def _burgers_by_autograd(y: Tensor, x: Tensor) -> tuple[Tensor, ...]:
-    u_x, u_t = _gradient(y, x).unbind(1)
-    return (u_t + y[:, 0] * u_x - VISCOSITY * _gradient(u_x, x)[:, 0],)
+    u_x, u_t = gradient_of(y, x).unbind(1)
+    return (u_t + y[:, 0] * u_x - VISCOSITY * gradient_of(u_x, x)[:, 0],)
 
 
 def _laplacian_by_autograd(y: Tensor, x: Tensor) -> Tensor:
-    return _divergence(_gradient(y, x), x)
+    return _divergence(gradient_of(y, x), x)
 
 
 def _pairs(n: int) -> int:
@@ -104,7 +104,7 @@ def _pairs(n: int) -> int:
 
 HESSIAN = Operator(_hessian, _hessian_by_autograd, lambda n, m: 1 + n + min(_pairs(n), m))
 NAVIER_STOKES = Operator(_navier_stokes, _navier_stokes_by_autograd, lambda n, m: 2 + n)
-BURGERS = Operator(_burgers, _burgers_by_autograd, lambda n, m: 2 + n)
+BURGERS = Operator(_burgers, _burgers_by_autograd, lambda n, m: 1 + n)
 LAPLACIAN = Operator(
     lambda F, f, x: (F.laplacian(lambda x: f(x)[0])(x),),
     lambda y, x: (_laplacian_by_autograd(y, x),),
