@@ -1,15 +1,21 @@
 """Batching. The mapped axis is always the first: the graph has no strides, so that is free."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypeVar, cast, overload
 
-from jetfold._graph import PART, Node, Tangents, between, leaf, source
+from jetfold._graph import PART, Node, Nodes, Tangents, between, leaf, source
 from jetfold._primitives import broadcast
 
+Result = TypeVar("Result", bound=Node | Tangents | None)
 
-def batch(outputs: Tangents, mapped: Mapping[Node, Node], size: int) -> list[Any]:
+
+@overload
+def batch(outputs: Nodes, mapped: Mapping[Node, Node], size: int) -> list[Node]: ...
+@overload
+def batch(outputs: Tangents, mapped: Mapping[Node, Node], size: int) -> Tangents: ...
+def batch(outputs: Tangents, mapped: Mapping[Node, Node], size: int) -> Tangents:
     """The outputs for every sample, given a stack of samples for some nodes. `None` is kept."""
-    stacks: dict[Node, Any] = dict(mapped)
+    stacks: dict[Node, Node] = dict(mapped)
     for node in between(mapped, [node for node in outputs if node is not None]):
         source.line = node.line
         if node.op is PART:
@@ -33,7 +39,9 @@ def sample_of(stacked: Node) -> Node:
     return leaf(stacked.type.with_shape(stacked.shape[1:]))
 
 
-def vmapped(function: Callable[..., Any], args: Tangents, mapped: Sequence[bool], size: int) -> Any:
+def vmapped(
+    function: Callable[..., Result], args: Tangents, mapped: Sequence[bool], size: int
+) -> Result:
     """`vmap` of a function on nodes, which gives a node, a list of nodes, or `None`."""
     samples, stacks = [], {}
     for arg, has_axis in zip(args, mapped, strict=True):
@@ -41,7 +49,7 @@ def vmapped(function: Callable[..., Any], args: Tangents, mapped: Sequence[bool]
             stacks[sample := sample_of(arg)] = arg
             arg = sample
         samples.append(arg)
-    result = function(*samples)
-    if isinstance(result, list | tuple):
-        return batch(result, stacks, size)
-    return batch([result], stacks, size)[0]
+    result: Node | Tangents | None = function(*samples)
+    if isinstance(result, Sequence):
+        return cast("Result", batch(result, stacks, size))
+    return cast("Result", batch([result], stacks, size)[0])

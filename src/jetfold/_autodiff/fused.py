@@ -6,29 +6,31 @@ from typing import Any
 from jetfold._autodiff.batching import vmapped
 from jetfold._autodiff.forward import push
 from jetfold._autodiff.reverse import pull
-from jetfold._graph import Node, Nodes, Primitive, Tangents, Type, leaf, substitute
+from jetfold._graph import Node, Nodes, Primitive, Results, Tangents, Type, leaf, substitute
 from jetfold._primitives import or_zeros
 
-Definition = Callable[..., Any]
+Definition = Callable[..., Results]
 """`(*nodes, **params)` gives a node, or a list of nodes, in other primitives."""
 
 
-def fused(name: str, kernel: Callable[..., Any], definition: Definition, **rules: Any) -> Primitive:
+def fused(
+    name: str, kernel: Callable[..., object], definition: Definition, **rules: Any
+) -> Primitive:
     """A primitive that equals `definition`, which supplies each rule that `rules` leaves out.
 
     Give a `pullback` that builds a second fused primitive, defined by `vjp_of(definition, ...)`,
     and first-order reverse mode stays on fused kernels while every higher order is still right.
     """
 
-    def infer(*args: Node, **params: Any) -> Type | list[Type]:
+    def infer(*args: Node, **params: object) -> Type | list[Type]:
         result = definition(*(leaf(arg.type) for arg in args), **params)
         return result.type if isinstance(result, Node) else [part.type for part in result]
 
-    def jvp(node: Node, tangents: Tangents) -> Any:
+    def jvp(node: Node, tangents: Tangents) -> Node | Tangents | None:
         local = [a if t is None else leaf(a.type) for a, t in zip(node.args, tangents, strict=True)]
         result = definition(*local, **node.params)
         seeds = {x: t for x, t in zip(local, tangents, strict=True) if t is not None}
-        outputs = list(result) if node.parts else [result]
+        outputs = result if isinstance(result, list) else result.unpack() or [result]
         # The tangent reads the fused results where it would compute them again.
         known = dict(zip(outputs, node.unpack() if node.parts else [node], strict=True))
         known = {output: part for output, part in known.items() if output.op.differentiable}
@@ -36,7 +38,7 @@ def fused(name: str, kernel: Callable[..., Any], definition: Definition, **rules
         pushed = _substitute(push(outputs, seeds), known)
         return pushed if node.parts else pushed[0]
 
-    def batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Any:
+    def batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Results:
         return vmapped(lambda *xs: definition(*xs, **node.params), args, mapped, size)
 
     return Primitive(name, kernel=kernel, **{"infer": infer, "jvp": jvp, "batch": batch, **rules})
