@@ -18,6 +18,8 @@ Rows = Sequence[Mapping[int, float]]
 
 _SHORT = 16
 _SMALL_IDENTITY = 256
+_SMALL_MATRIX = 4096
+"""Entries. One product with it beats the several passes that rows of different lengths take."""
 
 
 def rows_of(x: Node, indices: Sequence[int], axis: int = 0) -> Node:
@@ -49,7 +51,8 @@ def placed(x: Node, sources: Mapping[int, int], size: int, axis: int = 0) -> Nod
 def combined(x: Node, rows: Rows, axis: int = 0) -> Node:
     axis %= x.ndim
     size, terms = x.shape[axis], sum(map(len, rows))
-    if 1 < len(rows) < terms and 2 * terms > len(rows) * size:
+    uneven = len({len(row) for row in rows if row}) > 1 and len(rows) * size <= _SMALL_MATRIX
+    if uneven or (1 < len(rows) < terms and 2 * terms > len(rows) * size):
         rest = list(range(x.ndim))
         out = ["row" if label == axis else label for label in rest]
         return p.contract(as_matrix(rows, size, x.type), ["row", axis], x, rest, out)

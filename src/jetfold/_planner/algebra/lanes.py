@@ -59,6 +59,7 @@ class Lanes:
             for polynomial, rest in zip(wanted, remainders, strict=True)
         ]
         """Each wanted polynomial, as the weights of some lanes."""
+        self._leibniz: dict[tuple[int, int], Table] = {}
         self._products: list[Table] = [[{(k,): 1} for k in range(len(lanes))]]
 
     def __len__(self) -> int:
@@ -96,6 +97,19 @@ class Lanes:
             }
             for polynomial in self.polynomials
         ]
+
+    def leibniz(self, left: int, right: int) -> Table:
+        """The binomial weights of the products of two lanes that have these degrees."""
+        if (left, right) not in self._leibniz:
+            self._leibniz[left, right] = [
+                {
+                    (c, d): exact(Fraction(weight * (left + right), right))
+                    for (c, d), weight in terms.items()
+                    if (self.degrees[c], self.degrees[d]) == (left, right)
+                }
+                for terms in self.chain_rule
+            ]
+        return self._leibniz[left, right]
 
     def products(self, factors: int) -> Table:
         """Pⱼ, with each set of factors once, in ascending order."""

@@ -18,7 +18,17 @@ from jetfold import _primitives as p
 from jetfold._autodiff.batching import batch
 from jetfold._autodiff.forward import push
 from jetfold._autodiff.staged import JACOBIAN
-from jetfold._graph import Node, Nodes, ancestors, between, leaf, rebuild, rewrite, substitute
+from jetfold._graph import (
+    Node,
+    Nodes,
+    Tangents,
+    ancestors,
+    between,
+    leaf,
+    rebuild,
+    rewrite,
+    substitute,
+)
 from jetfold._planner.derivative import (
     OPERATORS,
     TRANSFORMS,
@@ -168,7 +178,7 @@ class _Chain:
     def sources(self) -> list[Node]:
         return [*self.variables, *self.blocks, *self.others]
 
-    def columns(self, x: Node) -> list[Node | None]:
+    def columns(self, x: Node) -> Tangents:
         """The results' tangents along each entry of one variable, stacked."""
         blocks = {node: Single(node, tuple(self.variables), (x,)) for node in self.others}
         for part, routes in self.blocks.items():

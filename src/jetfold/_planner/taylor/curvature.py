@@ -59,7 +59,8 @@ class Curvature:
 
     def __call__(self, *vectors: Tangents) -> list[Node | None]:
         node = self.node
-        if len(vectors) > highest_derivative(node, len(vectors)):
+        vanishes = any(all(tangent is None for tangent in vector) for vector in vectors)
+        if vanishes or len(vectors) > highest_derivative(node, len(vectors)):
             return [None] * len(results_of(node))
         if node.op in _BILINEAR:
             u, v = vectors

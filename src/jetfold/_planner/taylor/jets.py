@@ -7,9 +7,10 @@ For a Laplacian the lanes are the ∂ᵢ and Δ, and the pass finds
     y = a b       ∂ᵢy = ∂ᵢa b + a ∂ᵢb   Δy = Δa b + a Δb + 2 Σᵢ ∂ᵢa ∂ᵢb
 
 Every lane passes through a node's JVP, and those of degree 2 or more gain products of lower lanes,
-by the tables of `Lanes`. An elementwise node takes the chain rule there, which asks for the jet of
-its slope to one degree less. That slope is a node like any other, so for tanh, whose slope is
-1 - y², the known recurrence comes out by itself. Any other node takes Faà di Bruno's formula.
+by the tables of `Lanes`. At low orders, `regions` gives those for whole elementwise chains. Other
+elementwise nodes take the chain rule, which asks for the jet of a slope to one degree less. That
+slope is a node like any other, so for tanh, whose slope is 1 - y², the known recurrence comes out
+by itself. Any other node takes Faà di Bruno's formula.
 """
 
 import bisect
@@ -22,15 +23,14 @@ from jetfold._graph import PART, Node, Nodes, Tangents, ancestors, source
 from jetfold._planner.stacks import Rows
 from jetfold._planner.taylor.curvature import Curvature, highest_derivative, results_of
 from jetfold._planner.taylor.layouts import Jet, Layout, total
-from jetfold._planner.taylor.regions import Slopes, is_real_elementwise, slopes_of
-
-_HIGHEST_CHAINED = 4
-"""A chain's slope is another chain, so order k takes k tables of products, and its k-th slope has
-about 2ᵏ nodes. Node by node, the slopes of common functions soon repeat themselves."""
-
-
-def _product(u: Tangents, v: Tangents) -> Tangents:
-    return [None if u[0] is None or v[0] is None else u[0] * v[0]]
+from jetfold._planner.taylor.regions import (
+    HIGHEST,
+    Slopes,
+    bends,
+    is_real_elementwise,
+    product,
+    slopes_of,
+)
 
 
 class Jets:
@@ -39,7 +39,8 @@ class Jets:
     ) -> None:
         """`seeds` holds the variables' jets. With `curved`, `slopes` has f″ at any order."""
         self.layout, self._order = layout, layout.lanes.order
-        self._curved = curved or self._order > 1
+        self._count = max(self._order, 1 + curved) if self._order <= HIGHEST else 2
+        """How many slopes a chain has."""
         self._jets = {x: list(jet) for x, jet in seeds.items()}
         """Of the nodes that vary. A jet that is not finished has only its first groups."""
         self._seen, self._since = set(seeds), min(x.serial for x in seeds)
@@ -65,8 +66,8 @@ class Jets:
                     new.append(node)
                     self._jets.update((x, self._jets.get(x, [])) for x in (node, *node.unpack()))
                     source.line = node.line
-                    earlier = self.slopes if self._order <= _HIGHEST_CHAINED else {}
-                    if slopes := slopes_of(node, self._jets, earlier, self._curved):
+                    earlier = self.slopes if self._order <= HIGHEST else {}
+                    if slopes := slopes_of(node, self._jets, earlier, self._count):
                         self.slopes[node] = slopes
         return new
 
@@ -98,43 +99,39 @@ class Jets:
         if slopes is None:
             terms = [layout.linear(lambda t: tangents_of(node, t), vector, group)]
         else:
-            terms = [layout.linear(lambda t: _product(t, [slopes.first]), vector, group)]
+            terms = [layout.linear(lambda t: product(t, [slopes.first]), vector, group)]
 
-        # A square is cheaper by Leibniz's rule, which has each pair of lanes once.
-        is_square = slopes is not None and node.op is p.MUL and set(node.args) == {slopes.root}
-        if slopes is not None and degree == 2:
-            squares = total(
-                layout.products(_product, [jets] * 2, layout.lanes.products(2), group), 1
-            )
-            terms.append(layout.linear(lambda t: _product(t, [slopes.second]), squares, group))
-        elif slopes is not None and not is_square:
-            if degree > 2 and slopes.first is not None:
-                terms += self._by_slope(slopes.first, slopes.root, group)
+        if slopes is not None and 2 <= degree <= len(slopes.values):
+            terms += bends(layout, slopes, jets[0], group)
         elif highest > 2 and is_real_elementwise(node, self._jets):
-            for k, x in enumerate(node.args):
-                ones = [p.full(1, x.type) if i == k else None for i in range(len(node.args))]
-                if x in self._jets and (slope := tangents_of(node, ones)[0]) is not None:
-                    terms += self._by_slope(slope, x, group, node)
-        else:
-            jets = [self[x] for x in node.args]
+            terms += self._by_slopes(node, group)
+        else:  # a chain has all of its slopes, so the arguments' jets are known here
             for j in range(2, highest + 1):
+                factors = [[self[x] for x in node.args]] * j
                 table = layout.lanes.products(j)
-                terms += layout.products(self._curvature(node), [jets] * j, table, group)
+                terms += layout.products(self._curvature(node), factors, table, group)
         return total(terms, len(results_of(node)))
 
-    def _by_slope(
-        self, slope: Node, x: Node, group: int, like: Node | None = None
-    ) -> list[Tangents]:
-        line, shape = source.line, (x if like is None else like).shape
+    def _jet_of(self, slope: Node, degree: int) -> Jet:
+        line = source.line
         self._admit([slope])
-        self._require([slope], self.layout.degrees[group] - 1)
+        self._require([slope], degree)
         source.line = line
+        return self[slope]
 
-        def product(u: Tangents, v: Tangents) -> Tangents:
-            return [None if y is None else p.broadcast(y, shape) for y in _product(u, v)]
+    def _by_slopes(self, node: Node, group: int) -> list[Tangents]:
+        """The chain rule for an elementwise node, whose arguments may broadcast."""
 
-        factors = [[self[slope]], [self[x]]]
-        return self.layout.products(product, factors, self.layout.lanes.chain_rule, group)
+        def spread(u: Tangents, v: Tangents) -> Tangents:
+            return [None if y is None else p.broadcast(y, node.shape) for y in product(u, v)]
+
+        layout, terms = self.layout, []
+        for k, x in enumerate(node.args):
+            ones = [p.full(1, x.type) if i == k else None for i in range(len(node.args))]
+            if x in self._jets and (slope := tangents_of(node, ones)[0]) is not None:
+                factors = [[self._jet_of(slope, layout.degrees[group] - 1)], [self[x]]]
+                terms += layout.products(spread, factors, layout.lanes.chain_rule, group)
+        return terms
 
     def _curvature(self, node: Node) -> Curvature:
         if node not in self._curvatures:

@@ -152,7 +152,17 @@ class Stacked(Layout):
                 return _each(lambda x: combined(x, terms.last), stacks[slot])
             return _each(lambda x: rows_of(x, [own[slot] for own in terms.leading]), stacks[slot])
 
-        products = _mapped(f, list(map(gathered, range(len(stacks)))), len(terms.leading))
+        count, period = len(terms.leading), len(set(terms.leading))
+        if count > period > 1 and terms.leading == [(k,) for k in range(period)] * (
+            count // period
+        ):
+            # Every lane meets the same first factors, so those are broadcast and not gathered.
+            first = _each(lambda x: p.narrow(x, 0, 0, period), stacks[0])
+            last = _each(lambda x: p.reshape(x, (-1, period, *x.shape[1:])), gathered(1))
+            each = _mapped(lambda own: _mapped(f, [first, own], period), [last], count // period)
+            products = _each(lambda x: p.reshape(x, (count, *x.shape[2:])), each)
+        else:
+            products = _mapped(f, list(map(gathered, range(len(stacks)))), count)
         return _each(lambda x: combined(x, terms.owners), products)
 
     def _place(self, lane: int) -> int:
@@ -188,8 +198,7 @@ def _mapped(f: Rule, vectors: Sequence[Tangents], size: int) -> Tangents:
         return list(f(*([next(remaining) for _ in vector] for vector in vectors)))
 
     stacks = [stack for vector in vectors for stack in vector]
-    results: Tangents = vmapped(flat, stacks, [True] * len(stacks), size)
-    return results
+    return vmapped(flat, stacks, [True] * len(stacks), size)
 
 
 class Tiled(Stacked):
