@@ -88,11 +88,11 @@ class Transforms:
 
 def _func_vmap(
     f: Any, in_dims: Any, out_dims: Any, randomness: str, chunk: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+) -> object:
     return vmap(f, in_dims, out_dims, randomness, chunk_size=chunk)(*args, **kwargs)
 
 
-def _func_grad(f: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Any:
+def _func_grad(f: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> object:
     return grad_and_value(f, argnums, has_aux)(*args, **kwargs)
 
 
@@ -104,7 +104,7 @@ def _of_chosen(f: Any, primals: Any, argnums: Any) -> tuple[Any, Any]:
     return lambda *xs: f(*replace(xs)), chosen
 
 
-def _func_vjp(f: Any, *primals: Any, argnums: Any = None, has_aux: bool = False) -> Any:
+def _func_vjp(f: object, *primals: object, argnums: object = None, has_aux: bool = False) -> object:
     restricted, chosen = _of_chosen(f, primals, argnums)
     value, pullback, *aux = vjp(restricted, *chosen, has_aux=has_aux)
     if isinstance(argnums, int):
@@ -112,7 +112,7 @@ def _func_vjp(f: Any, *primals: Any, argnums: Any = None, has_aux: bool = False)
     return value, pullback, *aux
 
 
-def _func_jvp(f: Any, primals: Any, tangents: Any, argnums: Any, **options: Any) -> Any:
+def _func_jvp(f: Any, primals: Any, tangents: Any, argnums: Any, **options: Any) -> object:
     return jvp(*_of_chosen(f, primals, argnums), tangents, **options)
 
 

@@ -33,7 +33,9 @@ def _users(cls: type) -> type:
 
 @functools.lru_cache(maxsize=256)
 def _traced(cls: Any) -> type:
-    def torch_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def torch_function(
+        _: type, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> object:
         if inspect.isfunction(cls.__torch_function__):  # a plain method, which wants an instance
             first = next(x for x in _torch.tree_flatten((args, kwargs))[0] if isinstance(x, cls))
             return cls.__torch_function__(first, func, tuple(map(_users, types)), args, kwargs)
@@ -97,7 +99,7 @@ def with_subclass(fresh: Tensor, subclass: Subclass | None) -> Tensor:
     return fresh
 
 
-def _yielding(name: str, reflected: str) -> Callable[[Tensor, Any], Any]:
+def _yielding(name: str, reflected: str) -> Callable[[Tensor, object], object]:
     inherited, usual = getattr(Tensor, name), getattr(Tensor, reflected)
 
     def operator(x: Tensor, other: Any) -> Any:

@@ -121,7 +121,7 @@ def named(namespace: Mapping[str, object], name: str, owner: str | None, subject
     return _places(lambda: [(name, namespace[name])] if name in namespace else [], owner, subject)
 
 
-def sequence(collection: Any, owner: str, subject: str) -> Places:
+def sequence(collection: object, owner: str, subject: str) -> Places:
     read = lambda: list(enumerate(members(collection)))
     return _places(read, owner if isinstance(collection, list) else None, subject, list.__setitem__)
 

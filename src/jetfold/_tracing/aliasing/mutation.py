@@ -125,7 +125,7 @@ def rebind(tensor: Tensor, ref: Ref, what: object) -> None:
 
 def mutate(
     trace: Trace, call: Any, op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]
-) -> Any:
+) -> object:
     """`call(op, args, kwargs)` records an operation."""
     functional = twin(op)
     if functional is None:

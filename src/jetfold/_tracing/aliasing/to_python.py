@@ -1,6 +1,7 @@
 """Values that leave for Python or NumPy."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ _WHAT = "handing a tensor's values to Python or NumPy"
 class Loan:
     """An array stands for a traced tensor's memory, so a write to either must reach the other."""
 
-    def __init__(self, ref: Ref, memory: Tensor, value: Tensor, array: Any) -> None:
+    def __init__(self, ref: Ref, memory: Tensor, value: Tensor, array: object) -> None:
         self.ref, self.memory, self.seen, self.array = ref, memory, value, weakref.ref(array)
 
     def reclaim(self) -> bool:
@@ -48,7 +49,9 @@ class Loan:
                 self.memory.copy_(self.seen)
 
 
-def to_array(trace: Trace, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+def to_array(
+    trace: Trace, func: Callable[..., object], tensor: Tensor, *args: object, **kwargs: object
+) -> object:
     if not isinstance(tensor, Placeholder) and not trace.exported:
         trace.outside.forget(tensor)
         trace.outside.snapshot(tensor)  # NumPy may write to it
@@ -67,7 +70,7 @@ def to_array(trace: Trace, func: Any, tensor: Tensor, *args: Any, **kwargs: Any)
     return array
 
 
-def to_python(trace: Trace, func: Any, tensor: Tensor) -> Any:
+def to_python(trace: Trace, func: Callable[..., object], tensor: Tensor) -> object:
     doubtful = func is Tensor.__bool__ and (trace.mapping or trace.exported or trace.replayable)
     if doubtful and not trace.is_constant(tensor) and (truth := assumed(tensor)) is not None:
         return truth
@@ -82,12 +85,14 @@ def to_python(trace: Trace, func: Any, tensor: Tensor) -> Any:
         return func(tensor)
 
 
-def all_true(trace: Trace, func: Any, tensor: Tensor) -> Any:
+def all_true(trace: Trace, func: Callable[..., object], tensor: Tensor) -> object:
     """The argument checks of `torch.distributions`, which only branch on the result."""
     return trace.assume(tensor) if trace.is_constant(tensor) else func(tensor)
 
 
-def on_real(trace: Trace, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+def on_real(
+    trace: Trace, func: Callable[..., object], tensor: Tensor, *args: object, **kwargs: object
+) -> object:
     """Print or copy a tensor from outside."""
     if not trace.exported:
         trace.outside.flush(tensor, itself=True)

@@ -1,6 +1,6 @@
 """The dispatch mode: it sees every ATen operation, and picks the way in which it is recorded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +20,11 @@ from jetfold._tracing.tape import EXTERNAL
 from jetfold._tracing.trace import Trace
 
 aten = torch.ops.aten
-Route = Callable[["Recorder", Any, Any, dict[str, Any]], Any]
-_ROUTES: dict[int, tuple[Any, list[Route]]] = {}
+Arguments = Sequence[Any]
+"""An operation's schema, and not Python, says what each is."""
+Keywords = dict[str, Any]
+Route = Callable[["Recorder", _torch.OpOverload, Arguments, Keywords], object]
+_ROUTES: dict[int, tuple[_torch.OpOverload, list[Route]]] = {}
 """By the operation's `id`, because an operation is slow to hash."""
 
 
@@ -32,10 +35,12 @@ class Recorder(_torch.DispatchMode):
         self.trace = trace
 
     @_torch.hidden_from_dynamo
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: _torch.OpOverload, types: object, args: Arguments = (), kwargs: Any = None
+    ) -> object:
         return self.call(op, args, kwargs or {})
 
-    def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, op: _torch.OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         routes = _ROUTES.get(id(op))
         if routes is None:
             routes = _ROUTES[id(op)] = (op, _routes(op))
@@ -47,7 +52,7 @@ class Recorder(_torch.DispatchMode):
         raise unsupported(f"the operation {op}", remedy)
 
 
-def _routes(op: Any) -> list[Route]:
+def _routes(op: _torch.OpOverload) -> list[Route]:
     """The ways to record an operation, best first. Each may decline."""
     if not isinstance(op, _torch.OpOverload):
         remedy = "Write it with vmap, torch.cond, torch.while_loop or a Python loop."
@@ -86,21 +91,25 @@ def _routes(op: Any) -> list[Route]:
     return routes
 
 
-def _lower(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _lower(recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords) -> object:
     return recorder.trace.apply(op, args, kwargs)
 
 
-def _decompose(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _decompose(
+    recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords
+) -> object:
     return _torch.redispatch(recorder, DECOMPOSITIONS[op], *normalised(op, args, kwargs))
 
 
-def _respell(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _respell(
+    recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords
+) -> object:
     if not SPELLINGS[op].applies(args, kwargs):
         return NotImplemented
     return _torch.redispatch(recorder, SPELLINGS[op].function, *normalised(op, args, kwargs))
 
 
-def _expand(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _expand(recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords) -> object:
     kernel = _torch.composite_kernel(op)
     assert kernel is not None
     try:
@@ -116,31 +125,37 @@ def _expand(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> A
     return args[0]
 
 
-def _mutate(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _mutate(recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords) -> object:
     return mutate(recorder.trace, recorder.call, op, args, kwargs)
 
 
-def _draw(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _draw(recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords) -> object:
     if len(_torch.schema(op).returns) != 1 and op is not aten.native_dropout.default:
         return NotImplemented
     return draw(recorder.trace, op, args, kwargs)
 
 
-def _collective_in_place(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _collective_in_place(
+    recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords
+) -> object:
     return collectives.in_place(recorder.trace, op, args, kwargs)
 
 
-def _functional_collective(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _functional_collective(
+    recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords
+) -> object:
     return _torch.redispatch(recorder, collectives.functional, (recorder.trace, op, args), {})
 
 
-def _fall_back(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _fall_back(
+    recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords
+) -> object:
     if op.is_view:  # the fallback would copy, and so lose writes
         return NotImplemented
     return recorder.trace.apply(op, args, kwargs, fall=True)
 
 
-def _run_now(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_now(recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     """An operation that gives Python a value, or is there for its side effect."""
 
     def real(x: Any) -> Any:
@@ -163,7 +178,9 @@ def _run_now(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> 
         return op(*args, **kwargs)
 
 
-def _run_for_shape(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_for_shape(
+    recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords
+) -> Any:
     """An operation whose result's shape depends on values. That result becomes an input."""
     trace = recorder.trace
     tensors = [x for x in _torch.tree_flatten((args, kwargs))[0] if isinstance(x, Tensor)]
@@ -172,7 +189,7 @@ def _run_for_shape(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any
         [trace.value_of(x) for x in tensors if x.is_floating_point() or x.is_complex()]
     )
 
-    def traced(x: Any) -> Any:
+    def traced(x: object) -> object:
         if not isinstance(x, Tensor):
             return x
         if (x.is_floating_point() or x.is_complex()) and varying & (trace.reverse | trace.forward):
@@ -182,7 +199,9 @@ def _run_for_shape(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any
     return _torch.tree_map(traced, _run_now(recorder, op, args, kwargs))
 
 
-def _literal(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _literal(
+    recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords
+) -> object:
     """`torch.tensor(...)` and its kin. On NumPy's memory, the result stays an outside tensor."""
     with _torch.Suspended():
         if op is aten.lift_fresh.default and is_shared(args[0]) and not recorder.trace.exported:
@@ -191,7 +210,7 @@ def _literal(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> 
         return placeholder(recorder.trace.input(args[0].clone(), flags=0))
 
 
-def _all_true(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _all_true(recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     """The argument checks of `torch.distributions`, which become assertions if need be."""
     trace = recorder.trace
     if trace.is_constant(args[0]):
@@ -204,17 +223,21 @@ def _all_true(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) ->
     return placeholder(trace.input(verdict, flags=0))
 
 
-def _detach_in_place(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _detach_in_place(
+    recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords
+) -> object:
     if recorder.trace.varies(args[0]):
         rebind(args[0], recorder.call(aten.detach.default, args, {}).ref, "detach_")
     return args[0]
 
 
-def _forward_ad(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _forward_ad(
+    recorder: Recorder, op: _torch.OpOverload, args: Arguments, kwargs: Keywords
+) -> object:
     raise unsupported("torch.autograd.forward_ad inside a transform", "Use jetfold.jvp.")
 
 
-_SPECIAL: dict[Any, Route] = {
+_SPECIAL: dict[_torch.OpOverload, Route] = {
     aten.lift_fresh.default: _literal,
     aten.lift_fresh_copy.default: _literal,
     aten._is_all_true.default: _all_true,

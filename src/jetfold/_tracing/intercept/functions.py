@@ -78,7 +78,7 @@ class Interceptor:
 def find_short_cuts() -> None:
     """Skipping the dispatcher halves the cost of recording an operation."""
 
-    def add(name: str, patterns: dict[int, Any], *aliases: Any) -> None:
+    def add(name: str, patterns: dict[int, object], *aliases: object) -> None:
         usable = {
             int(str(k), 4): op
             for k, op in patterns.items()
@@ -110,7 +110,7 @@ def find_short_cuts() -> None:
             _add_operator(f"__{operator}__", _SHORT_CUTS[getattr(Tensor, name)])
 
 
-def _add_operator(name: str, patterns: dict[int, Any]) -> None:
+def _add_operator(name: str, patterns: dict[int, object]) -> None:
     """An operator of a placeholder skips the function mode too, if ours is the only one."""
     inherited = getattr(Placeholder, name)
     ops = {kind: patterns.get(4 + _DIGITS[kind]) for kind in (Placeholder, int, float)}
@@ -126,12 +126,12 @@ def _add_operator(name: str, patterns: dict[int, Any]) -> None:
     setattr(Placeholder, name, operator)
 
 
-def _get_data(trace: Trace, func: Any, tensor: Tensor) -> Tensor:
+def _get_data(trace: Trace, func: Callable[..., object], tensor: Tensor) -> Tensor:
     with _torch.Unobserved():  # a lazy module's parameter refuses `detach`
         return tensor.detach()
 
 
-def _set_data(trace: Trace, func: Any, tensor: Tensor, new: Tensor) -> None:
+def _set_data(trace: Trace, func: Callable[..., object], tensor: Tensor, new: Tensor) -> None:
     """The tensor takes other memory, and keeps its place in the derivatives."""
     with _torch.Unobserved():
         alike = (tensor.size(), tensor.dtype) == (new.size(), new.dtype)
@@ -154,20 +154,22 @@ def _set_data(trace: Trace, func: Any, tensor: Tensor, new: Tensor) -> None:
         raise unsupported(what, "Call the module once before, to initialise it.")
 
 
-def _require_grad(trace: Trace, func: Any, tensor: Tensor, requires_grad: bool = True) -> Any:
+def _require_grad(
+    trace: Trace, func: Callable[..., object], tensor: Tensor, requires_grad: bool = True
+) -> object:
     """On a tensor from outside, the flag is set for real, and the tape learns of it."""
     trace.set_requires_grad(trace.ref(tensor), requires_grad)
     with _torch.Suspended():
         return func(tensor, requires_grad)
 
 
-def _factory(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _factory(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> object:
     wanted = kwargs.pop("requires_grad", False)
     result = func(*args, **kwargs)
     return result.requires_grad_() if wanted else result
 
 
-def _tensor(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _tensor(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> object:
     """A short cut for a number, which `torch.distributions` converts all the time."""
     plain = len(args) == 1 and type(args[0]) in (float, int) and "requires_grad" not in kwargs
     if not plain or _torch.has_function_modes():  # one may set the device
@@ -176,7 +178,7 @@ def _tensor(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
         return placeholder(trace.input(func(*args, **kwargs), flags=0))
 
 
-def _broadcast(trace: Trace, func: Any, *tensors: Tensor) -> Any:
+def _broadcast(trace: Trace, func: Callable[..., object], *tensors: Tensor) -> object:
     if not all(isinstance(x, Placeholder) for x in tensors):
         return func(*tensors)
     shape = max((x.shape for x in tensors), key=len, default=())
@@ -188,7 +190,7 @@ def _broadcast(trace: Trace, func: Any, *tensors: Tensor) -> Any:
     )
 
 
-def _transposed(trace: Trace, func: Any, tensor: Tensor) -> Any:
+def _transposed(trace: Trace, func: Callable[..., object], tensor: Tensor) -> Any:
     if isinstance(tensor, Placeholder) and tensor.ndim == 2:
         return trace.apply(aten.t.default, (tensor,), {})
     return func(tensor)
@@ -204,15 +206,15 @@ def _calling_back(operator: Callable[..., object]) -> Callable[..., object]:
     return special
 
 
-def _storage_offset(trace: Trace, func: Any, tensor: Tensor) -> Any:
+def _storage_offset(trace: Trace, func: Callable[..., object], tensor: Tensor) -> object:
     return storage.storage_offset(tensor.ref) if isinstance(tensor, Placeholder) else func(tensor)
 
 
-def _backward(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> None:
+def _backward(trace: Trace, func: Callable[..., object], *args: object, **kwargs: object) -> None:
     raise unsupported("backward() inside a transform", "Use jetfold.grad or torch.autograd.grad.")
 
 
-def _ignore(trace: Trace, func: Any, tensor: Tensor) -> None:
+def _ignore(trace: Trace, func: Callable[..., object], tensor: Tensor) -> None:
     if not isinstance(tensor, Placeholder):
         func(tensor)
 

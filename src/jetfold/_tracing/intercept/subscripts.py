@@ -3,6 +3,7 @@
 PyTorch turns such a tensor into a Python number before any operation is dispatched.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,11 +21,11 @@ def _lacks_values(trace: Trace) -> bool:
     return bool(trace.mapping or trace.exported or trace.replayable)
 
 
-def _is_unknown(trace: Trace, item: Any) -> bool:
+def _is_unknown(trace: Trace, item: object) -> bool:
     return isinstance(item, Tensor) and not item.ndim and not trace.is_constant(item)
 
 
-def _axes_taken(item: Any) -> int:
+def _axes_taken(item: object) -> int:
     if item is None or item is Ellipsis or isinstance(item, bool):
         return 0
     if isinstance(item, int | slice):
@@ -33,7 +34,7 @@ def _axes_taken(item: Any) -> int:
     return tensor.ndim if tensor.dtype in MASKS else 1
 
 
-def _first_unknown(trace: Trace, x: Tensor, subscript: Any) -> tuple[int, Tensor, Any] | None:
+def _first_unknown(trace: Trace, x: Tensor, subscript: object) -> tuple[int, Tensor, object] | None:
     """The axis and the value of the first unknown integer, and the subscript without it."""
     items = subscript if type(subscript) is tuple else (subscript,)
     for k, item in enumerate(items):
@@ -67,7 +68,7 @@ def _select(trace: Trace, x: Tensor, place: Tensor, axis: int) -> Tensor:
     return selected
 
 
-def get_item(trace: Trace, func: Any, x: Tensor, subscript: Any) -> Any:
+def get_item(trace: Trace, func: Callable[..., object], x: Tensor, subscript: object) -> object:
     if type(x) is Placeholder and x.ndim:  # the two commonest subscripts skip the dispatcher
         length = x.shape[0]
         if type(subscript) is int and -length <= subscript < length:
@@ -82,7 +83,9 @@ def get_item(trace: Trace, func: Any, x: Tensor, subscript: Any) -> Any:
     return func(x, subscript)
 
 
-def set_item(trace: Trace, func: Any, x: Tensor, subscript: Any, value: Any) -> None:
+def set_item(
+    trace: Trace, func: Callable[..., object], x: Tensor, subscript: Any, value: object
+) -> None:
     if not _lacks_values(trace):
         func(x, subscript, value)
     elif _is_unknown(trace, subscript) and subscript.dtype in MASKS:

@@ -40,7 +40,7 @@ def draw_in_rule() -> DrawInRuleError:
     return DrawInRuleError(*unsupported(what, remedy).args)
 
 
-def draw(trace: Trace, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def draw(trace: Trace, op: Any, args: Any, kwargs: dict[str, Any]) -> object:
     if trace.outside.fence is not None:
         trace.outside.fence.refuse_effect(f"the random operation {op}")
     if any(level.randomness == "refused" for level in trace.maps):
@@ -95,7 +95,7 @@ def _generator(application: Application) -> torch.Generator | None:
     return next((x for x in given if isinstance(x, torch.Generator)), None)
 
 
-def _expanded(trace: Trace, x: Any, like: Tensor) -> Any:
+def _expanded(trace: Trace, x: object, like: Tensor) -> object:
     return trace.apply(aten.expand.default, (x, like.shape), {}) if isinstance(x, Tensor) else x
 
 
@@ -128,7 +128,7 @@ def _drawn(
     return from_physical(trace, tensor, levels)
 
 
-def _normal(trace: Trace, args: Any, kwargs: dict[str, Any]) -> Tensor:
+def _normal(trace: Trace, args: Sequence[object], kwargs: dict[str, object]) -> Tensor:
     """`torch.normal` is a standard draw, scaled and shifted, with no derivative."""
     mean, std = (
         trace.apply(aten.detach.default, (x,), {}) if isinstance(x, Tensor) else x
@@ -153,8 +153,8 @@ def _dropped(x: Node, mask: Node, rate: float) -> Node:
 
 
 def _rrelu(
-    trace: Trace, x: Tensor, noise: Tensor, lower: float, upper: float, _: bool, generator: Any
-) -> Any:
+    trace: Trace, x: Tensor, noise: Tensor, lower: float, upper: float, _: bool, generator: object
+) -> object:
     """PyTorch draws a slope only for each entry that is not positive, which takes their values."""
     if trace.maps or trace.exported:
         dtype = torch.float64 if x.device.type == "cpu" else x.dtype

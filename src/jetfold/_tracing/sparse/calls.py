@@ -6,7 +6,7 @@ runs on the spot, provided that no derivative has to pass through it.
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -67,7 +67,13 @@ def _accepts(function: Rule, args: Any, kwargs: dict[str, Any]) -> bool:
     return True
 
 
-def _run_now(trace: Trace, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_now(
+    trace: Trace,
+    func: Callable[..., object],
+    name: str,
+    args: Sequence[object],
+    kwargs: dict[str, object],
+) -> Any:
     what = f"this use of {name} with a sparse tensor"
     remedy = "Use jetfold.sparse's products, work on .values(), or call .to_dense()."
     if (
@@ -115,11 +121,13 @@ def rule(*targets: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def constructor(*targets: Any) -> Callable[[Rule], Rule]:
+def constructor(*targets: object) -> Callable[[Rule], Rule]:
     """Register a rule for calls that make a sparse tensor of dense ones."""
 
     def register(function: Rule) -> Rule:
-        def construct(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
+        def construct(
+            trace: Trace, func: Callable[..., object], *args: object, **kwargs: object
+        ) -> object:
             result = (
                 function(*args, **kwargs) if _accepts(function, args, kwargs) else NotImplemented
             )

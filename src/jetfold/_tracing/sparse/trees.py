@@ -19,12 +19,12 @@ class SparseSpec(NamedTuple):
     """For each sparse leaf, its place. If the indices are leaves too, each is None here."""
 
 
-def holds_sparse(leaves: Sequence[Any]) -> bool:
+def holds_sparse(leaves: Sequence[object]) -> bool:
     with _torch.Unobserved():
         return any(map(is_sparse, leaves))
 
 
-def variables(leaves: list[Any], spec: Any) -> tuple[list[Any], Any]:
+def variables(leaves: list[Any], spec: object) -> tuple[list[Any], Any]:
     """For derivatives: each sparse leaf is its values, and the spec keeps its indices."""
     if not holds_sparse(leaves):
         return leaves, spec
@@ -46,7 +46,7 @@ def results(api: str, leaves: list[Any], spec: Any) -> tuple[list[Any], Any]:
     return leaves, spec
 
 
-def arguments(leaves: list[Any], spec: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+def arguments(leaves: list[Any], spec: object) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """For `make_fx`: the leaves, with `values, *indices` for each sparse one, and the way back."""
     parts = [split(x) if isinstance(x, Tensor) and x.layout is not strided else x for x in leaves]
     flat: list[Any] = []
@@ -70,7 +70,7 @@ def arguments(leaves: list[Any], spec: Any) -> tuple[list[Any], Callable[[list[A
 
 
 def spread(
-    leaves: list[Any], spec: Any, dims: Sequence[int | None] | None = None
+    leaves: list[Any], spec: object, dims: Sequence[int | None] | None = None
 ) -> tuple[list[Any], Any, list[int | None]]:
     """Each sparse leaf is its values, and its indices follow all the other leaves.
 
@@ -105,7 +105,7 @@ def mapped(
     return spread(leaves, spec, dims)
 
 
-def gather(leaves: Sequence[Any], spec: SparseSpec) -> list[Any]:
+def gather(leaves: Sequence[Any], spec: SparseSpec) -> list[object]:
     """Undo `variables` or `spread`."""
     result, following = list(leaves[: spec.size]), iter(leaves[spec.size :])
     for place, structure in spec.structures:
@@ -122,7 +122,7 @@ class Packed:
         self.structure = structure._replace(indices=tuple(map(encode, structure.indices)))
         self.values = encode(values)
 
-    def unpack(self, decode: Callable[[Any], Tensor]) -> Tensor:
+    def unpack(self, decode: Callable[[object], Tensor]) -> Tensor:
         indices = tuple(map(decode, self.structure.indices))
         return self.structure._replace(indices=indices).holding(decode(self.values))
 

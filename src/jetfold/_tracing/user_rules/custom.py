@@ -41,7 +41,7 @@ class _Saved:
         self.index = index
 
 
-def _converted(item: Any, convert: Callable[[Any], Any]) -> Any:
+def _converted(item: object, convert: Callable[[object], object]) -> object:
     """Only tuples are entered. A rule must see the very list or object that `forward` kept."""
     return tuple(_converted(x, convert) for x in item) if type(item) is tuple else convert(item)
 
@@ -49,7 +49,7 @@ def _converted(item: Any, convert: Callable[[Any], Any]) -> Any:
 class Context:
     """The `ctx` of a custom Function, which is also the `grad_fn` of its results."""
 
-    def __init__(self, cls: Any, needs_input_grad: Flags) -> None:
+    def __init__(self, cls: type[torch.autograd.Function], needs_input_grad: Flags) -> None:
         self._cls, self.needs_input_grad = cls, needs_input_grad
         self.saved_tensors: tuple[Any, ...] = ()
         self._for_forward: tuple[Any, ...] | None = None
@@ -60,7 +60,7 @@ class Context:
         self._hooks: dict[int, Callable[..., Any]] = {}
 
     @property
-    def saved_variables(self) -> tuple[Any, ...]:
+    def saved_variables(self) -> tuple[object, ...]:
         return self.saved_tensors
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
@@ -81,14 +81,14 @@ class Context:
     def name(self) -> str:
         return f"{self._cls.__name__}Backward"
 
-    def register_hook(self, hook: Callable[..., Any]) -> None:
+    def register_hook(self, hook: Callable[..., object]) -> None:
         self._hooks[len(self._hooks)] = hook
 
     def _with(self, tensors: Sequence[Tensor]) -> "Context":
-        def dense(x: Any) -> Any:
+        def dense(x: object) -> Any:
             return tensors[x.index] if isinstance(x, _Saved) else x
 
-        def restore(x: Any) -> Any:
+        def restore(x: Any) -> object:
             return x.unpack(dense) if isinstance(x, Packed) else dense(x)
 
         context = copy.copy(self)
@@ -141,7 +141,7 @@ class FunctionCall(Step):
             if any(isinstance(x, Placeholder) and x.ref.trace.varies(x) for x in fixed):
                 what = f"a second derivative of {cls.__name__}, which is once_differentiable"
                 raise unsupported(what, "Write its backward with tensor operations.", self.line)
-            rule = rule.__wrapped__
+            rule = vars(rule)["__wrapped__"]
         if context._materialize:
             cts = [
                 torch.zeros_like(y) if ct is None else ct for y, ct in zip(saved, cts, strict=False)
@@ -162,7 +162,7 @@ class FunctionCall(Step):
         triples = zip(gradients, context._types, context.needs_input_grad, strict=False)
         return [_conform(gradient, type) for gradient, type, want in triples if want and type]
 
-    def _run_hook(self, hook: Any, gradients: Any, cts: Any) -> Any:
+    def _run_hook(self, hook: Any, gradients: Any, cts: Any) -> object:
         """PyTorch passes a module's `grad_output` from one hook to the next behind our back."""
         try:
             return hook(gradients, cts)
@@ -235,7 +235,9 @@ def _is_dense(x: Any) -> bool:
 
 
 @_torch.hidden_from_dynamo
-def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
+def apply_function(
+    trace: Trace, cls: type[torch.autograd.Function], *args: Any, **kwargs: object
+) -> object:
     if cls is CheckpointFunction:  # it only saves memory, which is the scheduler's job
         return args[0](*args[2:])
     if cls in REPLACEMENTS:
@@ -266,7 +268,7 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
     }
     saved: list[Read] = []
 
-    def save(x: Any) -> Any:
+    def save(x: object) -> object:
         if not isinstance(x, Tensor):
             return x
         return Packed(x, save_dense) if is_sparse(x) else save_dense(x)
@@ -309,7 +311,14 @@ def apply_function(trace: Trace, cls: Any, *args: Any, **kwargs: Any) -> Any:
     return tuple(items) if isinstance(result, tuple) else items[0]
 
 
-def _forward(trace: Trace, cls: Any, context: Context, args: Any, kwargs: Any, bit: int) -> Any:
+def _forward(
+    trace: Trace,
+    cls: type[torch.autograd.Function],
+    context: Context,
+    args: Any,
+    kwargs: Any,
+    bit: int,
+) -> object:
     """Trace `forward` as if under `no_grad`, except that what it saves keeps its derivatives.
 
     Inside, `bit` stands for PyTorch's autograd, and the open reverse transforms are hidden.
@@ -341,7 +350,9 @@ def _forward(trace: Trace, cls: Any, context: Context, args: Any, kwargs: Any, b
         trace.reverse, trace.requiring = outer
 
 
-def _traced_if_possible(trace: Trace, cls: Any, context: Context, forward: Any, args: Any) -> Any:
+def _traced_if_possible(
+    trace: Trace, cls: type[torch.autograd.Function], context: Context, forward: Any, args: Any
+) -> object:
     """A `forward` that hands memory to compiled code runs on the spot, on real tensors."""
     if cls not in _needing_memory:
         try:
@@ -360,7 +371,7 @@ def _traced_if_possible(trace: Trace, cls: Any, context: Context, forward: Any, 
     for real in context._dirty:
         assign(trace, given[id(real)], real)
 
-    def traced(x: Any) -> Any:
+    def traced(x: Any) -> object:
         if _is_dense(x) and id(x) not in given:
             given[id(x)] = placeholder(trace.input(x))
             copies.append(x)  # its `id` must stay in use
@@ -370,7 +381,9 @@ def _traced_if_possible(trace: Trace, cls: Any, context: Context, forward: Any, 
     return _converted(result, traced)
 
 
-def _by_vmap_rule(trace: Trace, cls: Any, args: Any, levels: Any) -> Any:
+def _by_vmap_rule(
+    trace: Trace, cls: type[torch.autograd.Function], args: Sequence[object], levels: Any
+) -> object:
     """Call the user's `vmap` on real tensors, with all mapped axes folded into one."""
     sizes, mask = [level.size for level in levels], sum(level.bit for level in levels)
     trace.unrepeatable(f"{cls.__name__}.vmap runs on real tensors")
