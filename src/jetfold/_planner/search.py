@@ -33,6 +33,8 @@ from jetfold._planner.rows.mapping import map_derivatives
 from jetfold._planner.uses.constants import Constants
 from jetfold._primitives import VARIABLE
 from jetfold._sparsity.planning import colour_jacobians
+from jetfold._targets import target_of
+from jetfold._targets.limits import device_of
 
 _SLACK = 3
 """A method is not built if it has this many times the vectors of another."""
@@ -43,6 +45,9 @@ _UNTILED_MARGIN = 4
 """So has a method that holds very many directions at once, where another runs them in tiles."""
 _ROWS_MARGIN = 1.15
 """Costs do not count that whole-batch code is tiled once mapped, so that wins a close contest."""
+_DEAR_LAUNCH = 10_000_000
+"""Where a launch costs this many operations, as on a GPU, taking the levels one by one may win. It
+ignores symmetry, so it does more arithmetic, but it gathers nothing and needs fewer kernels."""
 _FINALIST = 1.6
 """Candidates within this factor of the best are costed again with their backward pass."""
 
@@ -168,7 +173,8 @@ def _forms(staged: Nodes, constants: Constants) -> list[_Form]:
         gathered = gather_sites(graph)
         forms.append(_Form(label, gathered, choices_of(gathered, constants), singular))
     complete = [form for form in forms if all(choice.methods for choice in form.choices)]
-    if not complete or complete[0] is not forms[0]:
+    dear = target_of(device_of(outputs)).costs.per_call >= _DEAR_LAUNCH
+    if (dear and nested.outputs != outputs) or not complete or complete[0] is not forms[0]:
         complete.append(_Form(", level by level", outputs, choices_of(outputs, constants)))
     return complete
 
