@@ -115,10 +115,10 @@ def test_no_kernel_of_a_device_is_tried_on_pivots_of_zero(monkeypatch):
     assert ("lu_unpack.default", True) in tried and ("lu_unpack.default", False) not in tried
 
 
-def test_a_device_without_an_index_is_the_current_one(pretend):
+def test_a_device_without_an_index_is_the_current_one(pretend, without_inductor):
     x = randn(3)
     for f in (lambda t: torch.arange(7, device="cuda") * 2, lambda t: t.to("cuda") * 2):
-        for transformed in (vmap(f),):
+        for transformed in (vmap(f), jit(f)):
             for index in (0, 1):
                 with torch.cuda.device(index):
                     assert transformed(x).device == torch.device("cuda", index)

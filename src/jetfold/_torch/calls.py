@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from jetfold._torch.modes import autocast_is_on
 from jetfold._torch.release import C as _C
 from jetfold._torch.release import required
 
@@ -13,7 +14,7 @@ with required():
     _function_mode_at: Callable[[int], object] = _C._get_function_stack_at
     _count_functions, _count_dispatches = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
     _func_is_active = _C._are_functorch_transforms_active
-    _autocast_is_on, _tangents_are_on = _C._is_any_autocast_enabled, _C._is_fwd_grad_enabled
+    _tangents_are_on = _C._is_fwd_grad_enabled
     _tracing_state = _C._get_tracing_state
     _OPERATORS = (_C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special, _C._sparse)
     _script_members = _C._jit_debug_module_iterators
@@ -104,7 +105,9 @@ def thread_modes() -> tuple[object, ...] | None:
         if type(mode).__module__ != "torch.utils._device":
             return None
         modes += (vars(mode)["device"],)
-    if _autocast_is_on():
+    if torch.cuda.is_initialized():  # "cuda" without an index means the current device
+        modes += (torch.cuda.current_device(),)
+    if autocast_is_on():
         for kind in ("cpu", "cuda", "xpu", "mps"):
             modes += (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
     return modes
