@@ -149,7 +149,7 @@ def test_thresholds(counts, good):
     assert operations.tally([v for v, count in counts.items() for _ in range(count)])[1] is good
 
 
-def test_the_page_names_a_variant_only_where_its_verdict_differs():
+def test_the_page_lists_the_exceptions_and_a_variant_only_where_it_differs():
     text = operations.section(
         {
             "max.binary": Verdict.OWN,
@@ -161,7 +161,7 @@ def test_the_page_names_a_variant_only_where_its_verdict_differs():
         }
     )
     assert text.splitlines()[-3:] == [
+        "| --- | --- | --- |",
         "| unsupported | `torch.linalg` | `det` |",
         "| fallback | `torch` | `min.reduction_no_dim` |",
-        "| own rule | `torch` | `max` `min.binary` |",
     ]

@@ -220,16 +220,15 @@ def tally(verdicts):
 _INTRODUCTION = """\
 PyTorch's own operator samples (OpInfo) are run through `vmap`, `grad`, `jvp`, `vmap(grad)`,
 `grad(grad)`, `jvp(jvp)` and `vmap(jvp(grad))`, and judged by float64 finite differences. {sentence}
-Entries with no derivative, or with no sample smooth enough to judge, are not listed.
+The table lists the exceptions: all the others have jetfold's own rules, which nest to any order.
+Entries with no derivative, or with no sample smooth enough to judge, are not counted.
 `make operations` wrote this section, with PyTorch {version} on the CPU."""
 _LEGEND = """\
 | support | meaning |
 | --- | --- |
-| own rule | jetfold's own rules, which nest to any order in either mode |
 | fallback | PyTorch's reverse formula and a loop over samples, with a `FallbackWarning` |
 | unsupported | at least one of the seven nestings raises |"""
 _LABELS = {
-    Verdict.OWN: "own rule",
     Verdict.FALLBACK: "fallback",
     Verdict.RAISES: "unsupported",
     Verdict.WRONG: "wrong",
@@ -248,7 +247,8 @@ def section(verdicts):
         module = next((m for m in _MODULES if operation.startswith(f"{m}.")), "")
         alike = len(set(found.values())) == 1
         for name, verdict in ({operation: max(found.values())} if alike else found).items():
-            rows[-verdict, module].append(name.removeprefix(f"{module}."))
+            if verdict is not Verdict.OWN:
+                rows[-verdict, module].append(name.removeprefix(f"{module}."))
     table = ["| support | module | operations |", "| --- | --- | --- |"]
     for (rank, module), names in sorted(rows.items()):
         listed = " ".join(f"`{name}`" for name in sorted(names))
