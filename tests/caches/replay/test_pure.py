@@ -280,3 +280,17 @@ def test_another_object_of_the_same_make_is_replayed():
             model, batch = nn.Linear(2, 2), types.SimpleNamespace(x=torch.randn(2))
             assert_close(f(model, batch, lambda y: y.sin()), model(batch.x).sin())
     assert len(messages) == 1
+
+
+def test_a_cache_by_id_ties_a_replay_to_that_object_alone():
+    first, second, state = [], [], types.SimpleNamespace()
+    factors = {id(first): 2, id(second): 3}
+
+    def f(x):
+        key = state.key
+        return x * factors[id(key)]
+
+    state.key = first
+    assert_replayed(f)
+    g = jit(f)
+    assert [g(torch.ones(())) for state.key in (first, first, second, first)] == [2, 2, 3, 2]

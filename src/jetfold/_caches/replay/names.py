@@ -56,6 +56,20 @@ def names_in(code: types.CodeType) -> CodeNames:
     )
 
 
+@functools.lru_cache(4096)
+def variable_given_to_id(code: types.CodeType, offset: int) -> str | None:
+    """If the call at an offset is `id(x)`, for a local variable `x`, the name of that."""
+    before = [x for x in dis.get_instructions(code) if x.offset <= offset]
+    while before and before[-1].opname in ("CALL", "PRECALL"):
+        if before.pop().is_jump_target:
+            return None
+    if len(before) < 2 or (before[-2].opname, before[-2].argval) != ("LOAD_GLOBAL", "id"):
+        return None
+    last = before[-1]
+    is_local = last.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and type(last.argval) is str
+    return str(last.argval) if is_local and not last.is_jump_target else None
+
+
 class Names:
     """Attribute names. They are not kept apart by object, since a name may be applied to any."""
 

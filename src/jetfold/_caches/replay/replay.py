@@ -235,7 +235,7 @@ class _Finder:
             item, path = crawl.reached[key]
             if key in held:  # a hook or a rule on the tape refers to this very object
                 crawl.require_same(path, item)
-            elif self._watcher.takes_ids:
+            elif self._watcher.takes_ids or key in self._watcher.identified:
                 crawl.require(path, f"id(@) == {key}")
         variables = ", ".join(f"id({crawl.reached[key][1].expression})" for key in crawl.unpinned)
         if len(crawl.unpinned) > 1:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._caches.replay import purity
-from jetfold._caches.replay.names import names_in, names_shown
+from jetfold._caches.replay.names import names_in, names_shown, variable_given_to_id
 from jetfold._caches.replay.purity import origin
 from jetfold._caches.replay.reachable import Crawl, Path, UnvouchedError
 from jetfold._tracing.trace import Trace
@@ -53,7 +53,10 @@ class Watcher:
         self.trace, self.crawl = trace, Crawl()
         self.settings: set[Callable[[], object]] = set()
         """The getters of PyTorch's global settings that were called."""
+        self.identified: dict[int, object] = {}
+        """The objects whose `id` was taken, as a library does for the key of its cache."""
         self.takes_ids = False
+        """Whether that of some unknown object was too."""
         self._frames = [_Frame.TRUSTED]
         self._entered: set[types.CodeType] = set()
         for name, (item, subject) in roots.items():
@@ -160,7 +163,10 @@ class Watcher:
             elif name in ("id", "hash") and users and frame.f_code.co_name != "__hash__":
                 if name == "hash":
                     raise UnvouchedError("it calls hash")
-                self.takes_ids = True
+                if (local := variable_given_to_id(frame.f_code, frame.f_lasti)) is None:
+                    self.takes_ids = True
+                else:
+                    self.identified[id(frame.f_locals[local])] = frame.f_locals[local]
         if purity.is_pure_call(function) or (not users and purity.is_pure_in_a_library(function)):
             return
         if not _torch.reads_setting(function):
