@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import logging
+import os
 import uuid
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from jetfold._backends.scalars.kernel import Kernel
 from jetfold._graph import pipeline, size
 
 pipeline.verifying = True
+os.environ["DDE_BACKEND"] = "pytorch"  # or DeepXDE would choose one, and save its choice
 
 TESTS = Path(__file__).parent
 

@@ -9,6 +9,7 @@ import torch
 import jetfold
 
 SIGNATURES = """
+accelerate(trainer)
 divergence(f, argnums=0, has_aux=False)
 explain(f, *args, stages=False)
 functionalize(func, *, remove='mutations')

@@ -21,6 +21,7 @@ with _collector.paused():
         vhp,
     )
     from jetfold._api.redirects import install as _install
+    from jetfold._api.trainers import accelerate
     from jetfold._config import config
     from jetfold._errors import FallbackWarning, RetraceWarning, UnsupportedError
     from jetfold._products.matmul import matmul
@@ -31,6 +32,7 @@ __all__ = [
     "FallbackWarning",
     "RetraceWarning",
     "UnsupportedError",
+    "accelerate",
     "config",
     "divergence",
     "explain",

@@ -30,7 +30,8 @@ Origin = Literal["jetfold", "torch", "library", "user"]
 def origin(module: str | None) -> Origin:
     package, *rest = str(module).split(".")
     if package == "jetfold":
-        return "user" if rest[:1] == ["_bench"] else "jetfold"  # its models are ordinary programs
+        # The benchmark's models and the trainers' adapters are ordinary programs under `jit`.
+        return "user" if rest[:1] == ["_bench"] or rest[:2] == ["_api", "trainers"] else "jetfold"
     if package == "torch":
         return "torch"
     if package in _DEPENDENCIES:
