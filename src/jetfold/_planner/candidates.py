@@ -21,6 +21,7 @@ from jetfold._planner.expansion import expand_all
 from jetfold._planner.methods import Method
 from jetfold._planner.taylor.curvature import crosses_singularity
 from jetfold._rewrites.markers import drop_variables
+from jetfold._rewrites.particles.choice import use_particles
 from jetfold._rewrites.reassociation.search import reassociate
 from jetfold._rewrites.sinking import sink_into_loops
 from jetfold._targets.cost import node_cost
@@ -63,7 +64,8 @@ def build(
             for i, type in enumerate(node.parts)
         ]
 
-    results = sink_into_loops(reassociate(drop_variables(expand_all(outputs, expand))))
+    expanded = drop_variables(expand_all(outputs, expand))
+    results = sink_into_loops(reassociate(use_particles(expanded)))
     return Candidate(name, results, _cost(results), singular)
 
 

@@ -1,0 +1,1 @@
+"""Rewrites for functions of many particles, whose tangents are mostly zeros or repeats."""

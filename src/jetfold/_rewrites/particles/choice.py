@@ -1,0 +1,18 @@
+"""The pass that tries these rewrites, and keeps each only where the whole graph costs less."""
+
+from jetfold._graph import Node, Nodes, ancestors
+from jetfold._rewrites.particles.products import spare_products
+from jetfold._rewrites.particles.tying import tie_tangents
+from jetfold._targets.cost import node_cost
+
+
+def use_particles(outputs: Nodes) -> list[Node]:
+    best = list(outputs)
+    for rewritten in (spare_products, tie_tangents):
+        if (other := rewritten(best)) != best and _cost(other) < _cost(best):
+            best = other
+    return best
+
+
+def _cost(outputs: Nodes) -> float:
+    return sum(map(node_cost, ancestors(outputs)))
