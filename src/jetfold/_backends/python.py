@@ -295,7 +295,7 @@ class Code:
         if isinstance(value, Size):
             for symbol in value.symbols:
                 found = symbols_in(symbol.length) if symbol.mapped else [symbol]
-                self._given.update(dict.fromkeys(found))
+                self._given.update(dict.fromkeys(() if symbol in self._symbols else found))
             return value.spelt(self._symbols)
         if isinstance(value, tuple) and type(value) is not tuple and symbols_in(value):
             return f"{self._bind(type(value), 'record')}{self._literal(tuple(value))}"

@@ -210,3 +210,11 @@ def test_make_fx_takes_a_branch_and_refuses_a_loop():
     assert_close([module(x), module(-x)], [weight @ x, -2 * x])
     with pytest.raises(jetfold.UnsupportedError, match="make_fx"):
         jetfold.make_fx(heron)(x[0])
+
+
+@plain_and_jit
+def test_sizes_that_keep_changing(wrap):
+    slopes = wrap(grad(lambda a: (vmap(heron)(a)[0] + vmap(root_or_line)(a)).sum()))
+    for count in (2, 5, 7, 9, 12):
+        a = randn(count).abs() + 1
+        assert_close(slopes(a), 1 / a.sqrt())
