@@ -175,3 +175,14 @@ def test_each_point_gets_its_own_method():
 def test_explain_names_a_limit():
     report = jetfold.explain(laplacian(lambda x: x.sin().sum()), torch.ones(20_000))
     assert "the planner met a limit: a derivative has too many entries" in str(report)
+
+
+@pytest.mark.parametrize("space", [slice(1, None), slice(None, None, 2)])
+def test_a_heat_equation_in_many_dimensions_makes_no_square_value(space):
+    def residual(net):
+        u = lambda x: net(x)[0]
+        return vmap(lambda x: grad(u)(x)[0] - hessian(u)(x)[space, space].trace())
+
+    report = jetfold.explain(residual(mlp([600, 8, 1])), randn(20, 600))
+    assert report.flops < 20 * 600 * 8 * 10 and report.peak_bytes < 600 * 600 * 8
+    assert_every_plan_agrees(residual(net := mlp([14, 3, 1])), randn(2, 14), [*net.parameters()])

@@ -76,15 +76,16 @@ def scaled(x: Node, weights: Sequence[float], axis: int = 0) -> Node:
 
 
 def as_matrix(rows: Rows, size: int, like: Type) -> Node:
-    """The rows as a constant. A product with the identity, or with one row of it, folds away."""
+    """The rows as a constant. A product with rows of the identity folds away."""
     dtype, device = like.dtype, like.device
     if any(len(row) > 1 for row in rows):
         weights = [row.get(entry, 0.0) for row in rows for entry in range(size)]
         return p.reshape(p.table(weights, dtype, device), (len(rows), size))
     terms = [next(iter(row.items()), (-1, 1.0)) for row in rows]
     entries = [entry for entry, _ in terms]
-    few = size <= _SMALL_IDENTITY or len(rows) == 1 or entries == list(range(size))
-    if few and -1 not in entries:
+    # A few rows of a large identity must not make all of it.
+    by_identity = size <= _SMALL_IDENTITY or len(rows) == 1 or 4 * len(rows) >= size
+    if by_identity and -1 not in entries:
         units = rows_of(p.BASIS(size=size, dtype=dtype, device=device), entries)
     else:
         column = p.unsqueeze(p.table(entries, torch.int64, device), 1)

@@ -21,6 +21,7 @@ from jetfold._graph import (
 from jetfold._primitives.arithmetic import NEG
 from jetfold._primitives.constant import BASIS
 from jetfold._primitives.elementwise import conj
+from jetfold._primitives.indexing import TAKE
 from jetfold._primitives.shape import (
     BROADCAST,
     PERMUTE,
@@ -35,7 +36,7 @@ from jetfold._primitives.shape import (
     without_unit_axes,
     zeros,
 )
-from jetfold._primitives.slicing import EMBED, narrow
+from jetfold._primitives.slicing import EMBED, SLICE, narrow
 
 Labels = Sequence[Hashable]
 _Labelled = tuple[Node, list[Hashable]]
@@ -82,6 +83,11 @@ def _through_seed(a: Node, left: Labels, b: Node, right: Labels, out: Labels) ->
         for summed, free in (left, left[::-1]):
             if summed not in out and free in out and free not in right:
                 return arrange(b, [free if label == summed else label for label in right], out)
+    if a.op in (SLICE, TAKE) and a.args[0].op is BASIS and a.params["axis"] == 0 and not a.batched:
+        free, summed = left  # some rows of the seed select those entries of `b`
+        if summed not in out and free in out and free not in right:
+            chosen = a.op(b, *a.args[1:], **{**a.params, "axis": right.index(summed)})
+            return arrange(chosen, [free if label == summed else label for label in right], out)
     if is_squeeze(a):
         a = a.args[0]
     if len(left) == 1 and left[0] not in out and a.op is EMBED and value_of(a.args[0]) == 1:

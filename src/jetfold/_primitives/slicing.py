@@ -289,6 +289,14 @@ def flip(x: Node, axes: Iterable[int]) -> Node:
 def _simplify_diagonal(x: Node) -> Node | None:
     if x.shape[-1] == 1:
         return squeeze(x, -1)
+    if x.op is SLICE and (inner := x.args[0]).op is SLICE and inner.args[0].op is DIAGONAL_MATRIX:
+        # The same window of the rows and of the columns, as in `matrix[1:, 1:]`.
+        axes = {x.params["axis"], inner.params["axis"]}
+        if axes == {x.ndim - 2, x.ndim - 1} and {**inner.params, "axis": 0} == {
+            **x.params,
+            "axis": 0,
+        }:
+            return SLICE(inner.args[0].args[0], **{**x.params, "axis": x.ndim - 2})
     return x.args[0] if x.op is DIAGONAL_MATRIX else None
 
 
