@@ -274,3 +274,18 @@ def test_each_step_of_a_loop_widens_the_band():
     assert_close(found.to_dense(), jetfold.jacrev(final)(x))
     energy = lambda u: final(u).square().sum()
     assert_close(sparse.hessian(energy)(x).to_dense(), jetfold.hessian(energy)(x))
+
+
+def test_a_dense_result_is_coloured_again_for_indices_that_stay(monkeypatch):
+    index, x, analysed = torch.randperm(600), randn(600), []
+    find = analysis.find_pattern
+    counted = lambda ys, xs, given, *rest: (
+        analysed.append(bool(given)) or find(ys, xs, given, *rest)
+    )
+    monkeypatch.setattr(analysis, "find_pattern", counted)
+    jacobian = jetfold.jacfwd(lambda u: u[index].sin())
+    for stays, count in ((2, 1), (1, 1), (1, 1), (3, 2)):
+        for _ in range(stays):
+            assert_close(jacobian(x), torch.eye(600)[index] * x.cos())
+        assert sum(analysed) == count
+        index.copy_(torch.randperm(600))

@@ -22,10 +22,15 @@ from jetfold._runtime.capture import as_aten
 from jetfold._runtime.executable import Call, Compiler, Executable
 from jetfold._runtime.forward_pass import ForwardPass
 from jetfold._runtime.groups import groups, touched_by_kinks
-from jetfold._runtime.limits import Limits, tracked
+from jetfold._runtime.limits import Limits, Runnable, tracked
+from jetfold._runtime.recolouring import Recolouring
 from jetfold._runtime.variants import Variants
 from jetfold._schedule.order import nbytes
+from jetfold._sparsity.planning import is_coloured
 from jetfold._targets.limits import refuse_if_too_large
+
+_COST_OF_A_PLAN = 1e11
+"""A large graph is analysed and planned in about the time that this much work takes."""
 
 
 def compile_graph(
@@ -74,9 +79,14 @@ def planned(
     program.build_literal = functools.cache(
         lambda: Program(Graph(staged.inputs, as_written(unrolled(staged.outputs))), touched)
     )
-    program.general = functools.cache(lambda: _compiled(staged, (), compiler))
+    general = program.general = functools.cache(lambda: _compiled(staged, (), compiler))
     positions = [staged.inputs.index(node) for node in found.assumed]
     program.assumed = {i: tensors[i].clone() for i in positions}
+    if positions and is_coloured(best.outputs):
+        at_once = compiler is None and found.candidates[1].cost - best.cost > _COST_OF_A_PLAN
+        build = functools.partial(_compiled, staged, compiler=compiler)
+        recolouring = Recolouring(positions, build, general, at_once)
+        program.general = lambda: recolouring
     return program
 
 
@@ -99,7 +109,7 @@ class Program:
         self.graph, self.compiler = Graph(graph.inputs, outputs), compiler
         self.touched = touched or [frozenset()] * len(graph.outputs)
         self.build_literal: Callable[[], Program] = lambda: self
-        self.general: Callable[[], Program] = lambda: self
+        self.general: Callable[[], Runnable] = lambda: self
         self.limits: Limits[Program] | None = None
         """If the graph has a norm or a spectrum, this picks the program that each call runs."""
         self.checked = False
