@@ -173,7 +173,7 @@ def test_source_that_changed_after_the_import_has_no_hash(monkeypatch):
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="not on x86"
 )
 def test_instructions_whose_trial_fails_are_not_taken_on_trust(monkeypatch):
-    private._import_dynamo()
+    private.import_dynamo()
     from torch._inductor import config, cpu_vec_isa
 
     trusted = []
