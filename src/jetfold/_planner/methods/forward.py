@@ -37,6 +37,8 @@ _MOST_UNROLLED_LANES = 20
 _LONGEST_UNROLLED = 4000
 """Lanes times nodes."""
 _FEW_ENTRIES = 256
+_CLEAR = 8
+"""With this many times as many lanes as rows, reverse mode is all but sure to win."""
 
 
 def offer(problem: Problem) -> Iterator[Method]:
@@ -56,6 +58,10 @@ def offer(problem: Problem) -> Iterator[Method]:
         vectors = demand.listed / math.factorial(demand.order)
         if not _is_as_written(problem, demand.listed):
             yield method("stacked", Stacked, 1 + max(vectors, len(demand.coordinates)))
+        return
+    if demand.order == 1 and demand.read_alone > max(_FEW_ENTRIES, _CLEAR * demand.row_count):
+        # Each entry of a gradient by a network's weights is a lane, and listing them takes seconds.
+        yield method("stacked", Stacked, 1 + demand.read_alone)
         return
     count = len(lanes())
     if _suits_unrolling(problem, lanes()):

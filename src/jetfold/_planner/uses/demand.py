@@ -121,6 +121,16 @@ class Demand:
         return self.entries if self.used is None else len(np.unique(self.used.entry))
 
     @functools.cached_property
+    def read_alone(self) -> int:
+        """How many different entries are read by themselves, and not only in sums with others."""
+        if self.used is None:
+            return self.entries
+        order = np.lexsort((self.used.output, self.used.sample, self.used.use))
+        keys = np.stack([self.used.use, self.used.sample, self.used.output])[:, order]
+        starts = np.r_[True, (keys[:, 1:] != keys[:, :-1]).any(0), True][: len(order) + 1]
+        return len(np.unique(self.used.entry[order][starts[:-1] & starts[1:]]))
+
+    @functools.cached_property
     def is_listable(self) -> bool:
         """Whether `wanted` may be asked for."""
         if self.used is not None and len(self.used.weight) > _FEW_TERMS:
