@@ -16,7 +16,9 @@ import jetfold
 from jetfold import grad, hessian, jacrev, vmap
 from jetfold._graph import ancestors
 from jetfold._kernels import gram
+from jetfold._planner.methods import forward
 from jetfold._rewrites.reassociation import search
+from jetfold._tracing.values import Values
 
 INPUTS = 2
 
@@ -269,6 +271,56 @@ def test_one_plan_serves_any_number_of_points(regrouped):
     for xs in (randn(points, INPUTS) for points in (64, 96, 2, 130)):
         assert_close(jetfold.functionalize(program)(xs), program(xs))
     assert not regrouped
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """For each program that has run to give Python a value, the entries of its largest result."""
+    sizes, run = [], Values._run
+
+    def watched(*args):
+        results = run(*args)
+        sizes.append(max(x.numel() for x in results))
+        return results
+
+    monkeypatch.setattr(Values, "_run", watched)
+    return sizes
+
+
+@pytest.mark.parametrize("transform", [jetfold.functionalize, jetfold.jit])
+def test_a_factorisation_or_a_value_that_python_reads_forms_no_block(
+    transform, computed, without_inductor
+):
+    ws, xs, read = weights_of(200), randn(60, INPUTS), []
+
+    def program(ws):
+        jacobian = with_boundary(RESIDUALS["slope"], ws, xs)
+        read.append(jacobian.norm().item())
+        return step(jacobian)
+
+    expected = program(ws)
+    assert_close(transform(program)(ws), expected)
+    assert computed == [1, 66**2]
+    assert read[1] == pytest.approx(read[0])
+    assert jetfold.explain(program, ws).peak_bytes < 20 * 200**2 * 8
+
+
+def test_gradients_that_python_reads_often_are_computed_a_few_times(computed):
+    ws, xs = weights_of(9), randn(20, INPUTS)
+
+    def program(ws):
+        jacobian = side_by_side(RESIDUALS["value"], ws, xs)
+        return torch.tensor([row.norm().item() for row in jacobian])
+
+    assert_close(jetfold.functionalize(program)(ws), program(ws))
+    assert len(computed) == 4
+
+
+def test_the_planner_does_not_list_a_lane_for_each_weight(monkeypatch):
+    monkeypatch.setattr(forward, "lanes_for", lambda *_: pytest.fail("the lanes were listed"))
+    ws, xs = weights_of(60), randn(50, INPUTS)
+    report = jetfold.explain(lambda ws: USES["gram"](side_by_side(RESIDUALS["value"], ws, xs)), ws)
+    assert report.flops < 50**2 * 60**2
 
 
 def test_a_jacobian_that_is_returned_is_read_where_that_is_cheaper():
