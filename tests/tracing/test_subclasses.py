@@ -126,3 +126,16 @@ def test_a_subclass_that_is_left_behind_becomes_a_real_one():
     jetfold.grad(lambda t: kept.append(Turn(t.sin())) or t.sum())(x)
     assert type(kept[0]) is Turn
     assert_close(kept[0] * x, turned(x.sin(), x))
+
+
+def test_a_seed_of_autograd_grad_is_cast_without_its_classes_own_method():
+    class Labelled(Tensor):
+        def to(self, *args, **kwargs):
+            return super().to(*args, **kwargs), self.labels
+
+    def slope(x):
+        seed = torch.ones_like(x).as_subclass(Labelled)
+        return torch.autograd.grad(x.sin(), x, seed, create_graph=True)[0].as_subclass(Tensor).sum()
+
+    x = randn(3)
+    assert_close(jetfold.grad(slope)(x), -x.sin())

@@ -49,7 +49,7 @@ def autograd_grad(
             raise RuntimeError("grad can be implicitly created only for scalar outputs")
         if vector is not None and vector.shape != y.shape:
             raise RuntimeError(f"Mismatch in shape: grad_output[{i}] and output[{i}] differ")
-        vectors[i] = torch.ones_like(y) if vector is None else vector.to(y.dtype)
+        vectors[i] = torch.ones_like(y) if vector is None else Tensor.to(vector, y.dtype)
     cts = [trace.value_of(vector) for vector in vectors]
     ys, xs = [trace.value_of(y) for y in outputs], [trace.value_of(x) for x in inputs]
     real = [trace.outside.originals.get(trace.ref(x)) for x in inputs]
