@@ -220,6 +220,24 @@ def test_an_ensemble_maps_a_whole_batch_loss(check):
     assert_close(value_and_gradients(lambda: jetfold.vmap(one)(weights), [weights]), expected)
 
 
+def test_products_with_each_row_of_an_identity_under_two_vmaps(check):
+    net, x = mlp([2, 9, 3]), randn(6, 2).requires_grad_()
+
+    def product(seed, direction):
+        slopes = lambda x: torch.func.vjp(net, x)[1](seed.expand(len(x), 3))[0]
+        return torch.func.jvp(slopes, (x,), (direction.expand_as(x),))[1]
+
+    seeds, directions = torch.eye(3).double(), torch.eye(2).double()
+    hessians = torch.vmap(torch.vmap(product, (None, 0)), (0, None))
+    check(lambda: hessians(seeds, directions), x, *net.parameters())
+
+
+def test_a_deep_network_of_equal_layers_keeps_its_rows_apart():
+    net = mlp([2, *[64] * 40, 1])
+    report = jetfold.explain(lambda x: laplacian(net(x), x), randn(2000, 2).requires_grad_())
+    assert "plan: by rows" in str(report)
+
+
 def test_a_result_that_only_reverse_mode_keeps_finite(check):
     net, x = mlp([2, 9, 1]), randn(20, 2).requires_grad_()
     level = net(x).median().item() + 1e-3

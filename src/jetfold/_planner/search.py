@@ -99,7 +99,10 @@ def plan(
         return whole
     mapped = _plan(Graph(staged.inputs, rows.outputs), given, backward, exhaustive)
     by_rows = [
-        x._replace(name=f"by rows, {x.name}", checked=x.checked or rows.singular)
+        x._replace(
+            name=f"by rows, {x.name}".removesuffix(f", {AS_WRITTEN}"),
+            checked=x.checked or rows.singular,
+        )
         for x in mapped.candidates
     ]
     if by_rows[0].cost > _ROWS_MARGIN * whole.candidates[0].cost:
