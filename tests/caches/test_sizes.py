@@ -97,6 +97,7 @@ def layer(x):
 
 TRANSFORMS = {
     "jvp": lambda F, x: F.jvp(layer, (x,), (x.cos(),)),
+    "vjp": lambda F, x: F.vjp(layer, x)[1](x[:, 0]),
     "jacrev": lambda F, x: F.jacrev(layer)(x),
     "jacfwd": lambda F, x: F.jacfwd(lambda w: (x @ w).sin().mean(1))(WEIGHT),
     "hessian": lambda F, x: F.hessian(lambda t: layer(t).square().sum())(x),
@@ -115,6 +116,19 @@ def test_sizes_become_symbols_under_any_transform(transform, plans):
         x = randn(n, 3)
         assert_close(transform(jetfold, x), transform(torch.func, x))
     assert len(plans()) == 3, plans()
+
+
+def test_a_pullback_that_is_trained_through_is_planned_once_too(plans):
+    def step(F, x):
+        w = WEIGHT.clone().requires_grad_()
+        energy, pullback = F.vjp(lambda t: (t[1:] @ w).tanh().mean(), x)
+        return torch.autograd.grad(pullback(torch.ones_like(energy))[0].square().sum(), w)
+
+    for sizes in (SIZES, [n + 30 for n in SIZES]):
+        planned = len(plans())
+        for x in (randn(n, 3) for n in sizes):
+            assert_close(step(jetfold, x), step(torch.func, x))
+    assert len(plans()) == planned
 
 
 def test_two_sizes_that_agreed_by_chance_come_apart(plans):

@@ -1,8 +1,9 @@
 """`vjp` and `linearize`, which give a function that outlives the trace."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,8 +16,21 @@ from jetfold._api.arguments import Function
 from jetfold._api.derivatives import Recorded, record
 from jetfold._autodiff.forward import push
 from jetfold._autodiff.reverse import pull
-from jetfold._caches.programs import new_trace, program_for, traced
-from jetfold._graph import Graph, Node, ancestors, leaf, substitute
+from jetfold._caches.programs import new_trace, prepared, traced
+from jetfold._graph import (
+    Graph,
+    Guard,
+    GuardError,
+    Node,
+    Symbol,
+    ancestors,
+    at_length,
+    leaf,
+    pass_on,
+    resize,
+    substitute,
+    symbols_in,
+)
 from jetfold._rewrites.markers import drop_markers
 from jetfold._runtime.executable import Call, Executable
 from jetfold._runtime.forward_pass import ForwardPass, Resumed
@@ -32,21 +46,51 @@ LinearMap = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
-class _Inlined(tape.Step):
-    """A finished graph, as a step of a later tape."""
+class _Derivative:
+    """A finished graph, and what it asks of its given symbols."""
 
     graph: Graph
-    count: int
+    symbols: tuple[Symbol, ...]
+    guards: tuple[Guard, ...]
 
-    def lower(self, operands: Sequence[Any], name: int) -> Sequence[Node]:
-        return substitute(self.graph.outputs, dict(zip(self.graph.inputs, operands, strict=True)))
+
+@dataclass(frozen=True)
+class _Inlined(tape.Step):
+    """A derivative as a step of a later tape, with values for its symbols."""
+
+    derivative: _Derivative
+    count: int = field()
+    values: tuple[int, ...]
+
+    @property
+    def family(self) -> Hashable:
+        return self.derivative
+
+    @property
+    def sizes(self) -> tape.Sizes:
+        return self.values
+
+    def resized(self, sizes: Iterator[int]) -> tape.Step:
+        return replace(self, values=tuple([next(sizes) for _ in self.values]))
+
+    def lower(self, operands: Sequence[Node], name: int) -> Sequence[Node]:
+        graph = self.derivative.graph
+        if self.values:
+            for old, size in zip(self.derivative.symbols, self.values, strict=True):
+                for new in symbols_in(size):
+                    new.strict |= old.strict
+            pass_on(self.derivative.guards, self.values)
+            graph = resize(graph, self.values)
+        return substitute(graph.outputs, dict(zip(graph.inputs, operands, strict=True)))
 
     def apply(self, trace: Trace, tensors: Sequence[Tensor]) -> list[Tensor]:
         operands = tuple(map(trace.value_of, tensors))
         first = trace.record(self, operands, trace.flags_of(operands))
-        return [
-            trace.result(first + i, tape.dense(y.type)) for i, y in enumerate(self.graph.outputs)
+        types = [
+            y.type.with_shape(tuple([at_length(size, None, self.values) for size in y.shape]))
+            for y in self.derivative.graph.outputs
         ]
+        return [trace.result(first + i, tape.dense(type)) for i, type in enumerate(types)]
 
 
 class _Split(NamedTuple):
@@ -60,7 +104,14 @@ class _Split(NamedTuple):
 class _Linearised:
     """A program's derivative between its first inputs and outputs, in either direction."""
 
-    def __init__(self, program: Program, inputs: int, outputs: int, reverse: bool) -> None:
+    def __init__(
+        self,
+        program: Program,
+        symbols: tuple[Symbol, ...],
+        inputs: int,
+        outputs: int,
+        reverse: bool,
+    ) -> None:
         self.program = program
         xs, ys = program.graph.inputs[:inputs], program.graph.outputs[:outputs]
         if reverse:
@@ -71,23 +122,33 @@ class _Linearised:
             self.vectors = [leaf(x.type) for x in xs]
             tangents = push(ys, dict(zip(xs, self.vectors, strict=True)))
             results = [p.or_zeros(t, y.type) for t, y in zip(tangents, ys, strict=True)]
-        self.step = _Inlined(Graph([*program.graph.inputs, *self.vectors], results), len(results))
+        graph = Graph([*program.graph.inputs, *self.vectors], results)
+        guards = tuple([guard for symbol in symbols for guard in symbol.guards])
+        self.derivative = _Derivative(graph, symbols, guards)
         self.nodes = ancestors(drop_markers(results))
 
     @functools.cached_property
     def split(self) -> _Split:
-        forward, later = self.program.forward.graph, drop_markers(self.step.graph.outputs)
+        forward, later = self.program.forward.graph, drop_markers(self.derivative.graph.outputs)
         source = ForwardPass(forward)
         kept = source.residuals(later)
         first = Graph(forward.inputs, [*forward.outputs, *kept])
         second = source.resumed(kept, self.vectors, later)
-        size = sum(Call().weigh(nbytes(node.type)) for node in kept)
+        size = sum(nbytes(node.type) for node in kept)
         return _Split(
             Executable(first, tiled=False, owned=len(forward.outputs)),
             Executable(second.graph, tiled=False),
             second,
-            int(size),
+            size,
         )
+
+
+class _Forward(NamedTuple):
+    linearised: _Linearised
+    call: Call
+    results: list[Tensor]
+    kept: list[Tensor] | None
+    """The residuals, unless the linear map is to compute them again."""
 
 
 @_torch.hidden_from_dynamo
@@ -115,28 +176,30 @@ def _outermost(
         return unflatten(own, recorded.spec), recorded.aux
 
     session = Session(new_trace(), run)
-    program, numbers = program_for(session.job)
-    tensors = [*protected(session.job.tensors, session.targets, always=True), *numbers]
+    job = prepared(session.job)
+    tensors = [*protected(session.job.tensors, session.targets, always=True), *job.numbers]
     key = (len(primals), len(found[0].outputs), reverse)
-    versions, call = [_torch.version(x) for x in tensors], Call(None, session.job.chunk)
+    versions = [_torch.version(x) for x in tensors]
     tracked = any(x.requires_grad for x in tensors)
 
-    if program.limits is not None:
-        varied = {*range(len(primals)), *(i for i, x in enumerate(tensors) if x.requires_grad)}
-        program = program.limits.exact(tuple(sorted(varied)), 1 + tracked, tensors)
-    if program.checked or program.assumed:  # a later derivative could not check the plan
-        program = program.literal()
-    if key not in program.derived:
-        program.derived[key] = _Linearised(program, *key)
-    linearised = cast(_Linearised, program.derived[key])
-    kept = None
-    if (
-        tracked and torch.is_grad_enabled()
-    ) or linearised.split.residual_bytes > program.forward.budget:
-        results = program(tensors, call)
-    else:
+    def forward(program: Program, call: Call) -> _Forward:
+        if program.limits is not None:
+            varied = {*range(len(primals)), *(i for i, x in enumerate(tensors) if x.requires_grad)}
+            program = program.limits.exact(tuple(sorted(varied)), 1 + tracked, tensors)
+        if program.checked or program.assumed:  # a later derivative could not check the plan
+            program = program.literal()
+        if key not in program.derived:
+            program.derived[key] = _Linearised(program, call.symbols, *key)
+        linearised, count = cast(_Linearised, program.derived[key]), len(program.graph.outputs)
+        call.require_guards()
+        if (tracked and torch.is_grad_enabled()) or (
+            call.weigh(linearised.split.residual_bytes) > program.forward.budget
+        ):
+            return _Forward(linearised, call, program(tensors, call), None)
         results = linearised.split.forward(tensors, call)
-        results, kept = results[: len(program.graph.outputs)], results[len(program.graph.outputs) :]
+        return _Forward(linearised, call, results[:count], results[count:])
+
+    linearised, call, results, kept = job.attempt(forward)
 
     @_torch.hidden_from_dynamo
     def linear_map(vectors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -145,19 +208,24 @@ def _outermost(
         )
         direct = kept is not None and not differentiable and not _torch.is_tracing()
         read = set(linearised.split.linear.nodes if direct else linearised.nodes)
-        for node, tensor, version in zip(program.graph.inputs, tensors, versions, strict=True):
+        for node, tensor, version in zip(
+            linearised.program.graph.inputs, tensors, versions, strict=True
+        ):
             if node in read and _torch.version(tensor) != version:
                 raise RuntimeError(
                     "one of the variables needed for this derivative has been modified by an "
                     f"inplace operation: a tensor of shape {list(tensor.shape)}."
                 )
         if direct and kept is not None:
-            return linearised.split.linear(
-                linearised.split.resumed.arguments(tensors, kept, vectors), call
-            )
-        results: list[Tensor] = traced(
-            lambda trace: linearised.step.apply(trace, [*tensors, *vectors])
-        )
+            with contextlib.suppress(GuardError):  # the tape below gets a program that holds
+                call.require_guards()
+                given = linearised.split.resumed.arguments(tensors, kept, vectors)
+                products = linearised.split.linear(given, call)
+                call.require_guards()
+                return products
+        derivative = linearised.derivative
+        step = _Inlined(derivative, len(derivative.graph.outputs), call.sizes)
+        results: list[Tensor] = traced(lambda trace: step.apply(trace, [*tensors, *vectors]))
         return results
 
     return found[0], session.finish(results, session.targets), linear_map

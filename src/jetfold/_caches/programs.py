@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from jetfold._runtime.program import Program, compile_graph
 from jetfold._tracing.session import Session, protected
 from jetfold._tracing.tape import Job, Sizes, build
 from jetfold._tracing.trace import Trace
+
+T = TypeVar("T")
 
 _PATIENCE = 2
 """How many sets of numbers, or of sizes, a tape is planned for before those that differ become
@@ -38,19 +40,22 @@ class Prepared(NamedTuple):
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Run the job, or another with the same recording, on its tensors."""
-        program, numbers, call, general = self
-        inputs = [*tensors, *numbers]
-        if general is None:
-            return program(inputs, call)
+        inputs = [*tensors, *self.numbers]
+        if self.general is None:
+            return self.program(inputs, self.call)
+        return self.attempt(lambda program, call: program(inputs, call))
+
+    def attempt(self, run: Callable[[Program, Call], T]) -> T:
+        """Use the program, or one for just these sizes if a later guard excludes them."""
         try:
-            results = program(inputs, call)
-            call.require_guards()
-            return results
+            result = run(self.program, self.call)
+            self.call.require_guards()
+            return result
         except Exception as error:
-            if not call.is_excluded(error):
+            if self.general is None or not self.call.is_excluded(error):
                 raise
             cause = str(error)
-        return general.at(call.sizes, cause)(inputs, call.plain)
+        return run(self.general.at(self.call.sizes, cause), self.call.plain)
 
 
 @dataclasses.dataclass(eq=False)
@@ -147,10 +152,10 @@ _clock = itertools.count()
 _lock = threading.RLock()
 
 
-def prepared(job: Job, compiler: Compiler | None = None, general: bool = True) -> Prepared:
-    """Find a job's program, or plan it. Only with `general` may that have symbolic sizes."""
+def prepared(job: Job, compiler: Compiler | None = None) -> Prepared:
+    """Find a job's program, or plan it. The result does not hold the job's tensors."""
     outline, sizes = job.tape.outline()
-    key = _Key(outline, _torch.is_faking(), compiler, general or sizes)
+    key = _Key(outline, _torch.is_faking(), compiler)
     with _lock:
         family = _families.get(key) or _Family()
         entry, values = family.find(job, sizes) or family.add(job, sizes, compiler)
@@ -176,16 +181,11 @@ def _evict() -> None:
             del _families[key]
 
 
-def program_for(job: Job, compiler: Compiler | None = None) -> tuple[Program, list[Tensor]]:
-    """A job's program for its own sizes, and the inputs that follow the job's tensors."""
-    return prepared(job, compiler, general=False)[:2]
-
-
 def held_program(job: Job, compiler: Compiler | None = None) -> Program | None:
     """What `prepared` would find. The cache does not change."""
     outline, sizes = job.tape.outline()
     with _lock:
-        family = _families.get(_Key(outline, _torch.is_faking(), compiler, True))
+        family = _families.get(_Key(outline, _torch.is_faking(), compiler))
         found = family and family.find(job, sizes)
         return found[0].program if found else None
 

@@ -15,6 +15,7 @@ from jetfold._graph.pipeline import graph_pass
 from jetfold._graph.primitive import ALL, LEAF, PART, Nodes, Primitive, Results, Tangents, leaf
 from jetfold._graph.resize import resize
 from jetfold._graph.size import (
+    Guard,
     GuardError,
     Size,
     Symbol,
@@ -27,6 +28,7 @@ from jetfold._graph.size import (
     is_batched,
     is_guarded,
     loop_length,
+    pass_on,
     require_guards,
     run_time_length,
     symbols_in,
@@ -53,6 +55,7 @@ __all__ = [
     "PART",
     "Fates",
     "Graph",
+    "Guard",
     "GuardError",
     "Kept",
     "Node",
@@ -85,6 +88,7 @@ __all__ = [
     "leaf",
     "loop_length",
     "owner",
+    "pass_on",
     "rebuild",
     "require_guards",
     "resize",

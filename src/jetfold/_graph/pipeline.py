@@ -24,6 +24,7 @@ PASSES = {
     "drop_markers": "forget `detach` and its kin, once no derivative is left to take",
     "cut": "turn each mapped axis that is too long for one tile into a loop",
     "stack_products": "multiply the vectors that meet one weight together",
+    "delay_joins": "work on the parts of a join of gathered values, so that it is never written",
     "fuse_pairs": "join the pairs of nodes that one kernel computes",
 }
 """Each pass's name and job, in their order. What one removes, no later one may hold."""

@@ -327,6 +327,15 @@ def broken_guard(
     return next((guard for guard in guards if not guard.holds(length, sizes)), None)
 
 
+def pass_on(guards: Iterable[Guard], sizes: Sequence[int]) -> None:
+    """Make the guards of some given symbols hold for the sizes that take their places."""
+    for guard in guards:
+        old = Size(guard.terms)
+        new = substituted(old, {s: sizes[s.index] for s in old.symbols if s.index is not None})
+        if isinstance(new, Size) and not is_batched(new):  # a loop's has fallen on its length too
+            _record(Guard(new.terms, guard.relation))
+
+
 def require_guards(symbolic: Size, length: int, sizes: Sequence[int] = ()) -> None:
     """Raise unless what was built on a mapped symbol is right at this length."""
     if (guard := broken_guard(symbolic.symbols, length, sizes)) is not None:

@@ -266,6 +266,68 @@ def _outer_loops_in_parallel() -> contextlib.AbstractContextManager[None]:
     return _replaced(cpp.LoopNest, "max_parallel_depth", corrected)
 
 
+@contextlib.contextmanager
+def _scatters_on_one_thread() -> Iterator[None]:
+    """Inductor shares a scatter among its threads, which must then add each entry atomically.
+
+    That is tens of times slower than adding whole vectors, and the order of the sums changes from
+    run to run. So such a loop runs on one thread, with the stores that Inductor writes for that
+    case.
+    """
+    from torch._inductor.codegen import cpp
+
+    def plain(store: Callable[..., None]) -> Callable[..., None]:
+        def patched(
+            kernel: Any, name: str, index: object, value: object, mode: object = None
+        ) -> None:
+            kernel.scatters = mode is not None or getattr(kernel, "scatters", False)
+            with _replaced(kernel, "num_threads", 1 if mode else kernel.num_threads):
+                store(kernel, name, index, value, mode)
+
+        return patched
+
+    def scatters(kernel: Any) -> bool:
+        nested = [nest.get_kernel() for nest in getattr(kernel, "inner", ())]
+        inside = [*nested, *getattr(kernel, "kernels", ())]
+        return getattr(kernel, "scatters", False) or any(map(scatters, inside))
+
+    def serial(decide: Callable[..., object]) -> Callable[..., object]:
+        def patched(kernel: object, deepest: Any, threads: int) -> object:
+            if scatters(kernel):
+                return cpp.ParallelDepth(parallel_depth=0, start_depth=deepest.start_depth)
+            return decide(kernel, deepest, threads)
+
+        return patched
+
+    with contextlib.ExitStack() as stack:
+        for kind in (cpp.CppKernel, cpp.CppVecKernel, cpp.CppTile2DKernel):
+            stack.enter_context(_replaced(kind, "store", plain(kind.store)))
+        for nest in (cpp.CppKernel, cpp.OuterLoopFusedKernel):
+            stack.enter_context(
+                _replaced(nest, "decide_parallel_depth", serial(nest.decide_parallel_depth))
+            )
+        yield
+
+
+def _long_sums_assumed() -> contextlib.AbstractContextManager[None]:
+    """Inductor adds in blocks from 4,096 terms on, and compiles again if a size crosses that.
+
+    So a sum whose length is symbolic is added in blocks whatever its length.
+    """
+    from torch._inductor.codegen import cpp
+
+    original: Callable[..., bool] = cpp.CppKernel.need_use_acc_helper
+
+    def in_blocks(kernel: Any, reduction: str, dtype: torch.dtype, *args: object) -> bool:
+        if reduction == "sum" and dtype == torch.float32:
+            lengths = kernel.call_ranges[kernel.reduction_depth :]
+            if any(getattr(length, "free_symbols", None) for length in lengths):
+                return True
+        return original(kernel, reduction, dtype, *args)
+
+    return _replaced(cpp.CppKernel, "need_use_acc_helper", in_blocks)
+
+
 def _kernels_built_as_written() -> contextlib.AbstractContextManager[None]:
     """Inductor writes every kernel, on one core, before it builds any. Others can build meanwhile.
 
@@ -305,7 +367,7 @@ def inductor_patched(
     header: Callable[[str, Callable[[Path], str]], str],
     kernel: Callable[[Path, Callable[[], None]], None],
 ) -> Iterator[None]:
-    """Inductor with the three corrections above, and with its built files in the caller's hands.
+    """Inductor with the corrections above, and with its built files in the caller's hands.
 
     It would keep precompiled headers in its default folder, whoever owns that. Here it asks
     `header(description, build)`, where `build(folder)` gives the path. For a kernel that its folder
@@ -335,6 +397,8 @@ def inductor_patched(
 
     with (
         _outer_loops_in_parallel(),
+        _scatters_on_one_thread(),
+        _long_sums_assumed(),
         _kernels_built_as_written(),
         _analyses_remembered(),
         _replaced(codecache, "_precompile_header", precompiled),

@@ -19,6 +19,7 @@ from jetfold import _torch
 from jetfold._backends.inductor import disk_cache, fingerprint, private, records, symbolic
 from jetfold._backends.inductor.cpu import gemm
 from jetfold._backends.inductor.cpu.tanh import tanh
+from jetfold._backends.inductor.gathers import for_inductor
 from jetfold._backends.inductor.private import Function
 from jetfold._backends.python import Code
 from jetfold._errors import user_line
@@ -34,6 +35,7 @@ from jetfold._graph import (
     symbols_in,
 )
 from jetfold._kernels import onednn
+from jetfold._rewrites.joins import delay_joins
 from jetfold._rewrites.stacking import stack_products
 from jetfold._schedule import layout, order
 from jetfold._targets.cost import node_cost
@@ -219,7 +221,9 @@ def _compiled(
         sizes = args[count:]
 
         def build(folder: Path, source: str | None) -> Function:
-            stacked = Graph(graph.inputs, stack_products(graph.outputs))
+            stacked = Graph(
+                graph.inputs, for_inductor(delay_joins(stack_products(graph.outputs)), checked)
+            )
             code = Code(stacked, strides, unit, target="compiler", owned=owned, mm=gemm.traced_mm)
             pairs = zip(arranged(args), strides, strict=False)
             inputs = [_restrided(x.detach().clone(), symbolic.at(s, sizes)) for x, s in pairs]

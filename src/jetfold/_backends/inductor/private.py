@@ -279,6 +279,18 @@ def inductor_calls(
     lowering.register_lowering(op, type_promotion_kind=None)(lower)
 
 
+def inductor_stores(op: Callable[..., Tensor]) -> None:
+    """Have compiled code write the argument of `op` to memory, and take that for its result."""
+    import_dynamo()
+    from torch._inductor import ir, lowering
+
+    def lower(x: ir.TensorBox) -> ir.TensorBox:
+        x.realize()
+        return x
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+
+
 def inductor_compile(
     module: torch.fx.GraphModule, inputs: Sequence[Tensor], folder: Path
 ) -> Function:

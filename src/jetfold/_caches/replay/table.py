@@ -31,7 +31,7 @@ _log = logging.getLogger("jetfold.trace")
 _REPLAYS = 8
 """For each signature. Room for `train()` and `eval()`, say, which the arguments do not show."""
 _WARN_AT = 8
-_NEW_SIGNATURES = 32
+_NEW_SIGNATURES = 4
 """After so many recordings in a row, a signature is watched only once it has come back."""
 _LONGEST_PAUSE = 64
 
