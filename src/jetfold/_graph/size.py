@@ -167,6 +167,12 @@ class Size(_Integer):
     def __rmod__(self, other: int) -> int:
         return _divmod(other, self)[1]
 
+    def __divmod__(self, other: int) -> tuple[int, int]:
+        return _divmod(self, other)
+
+    def __rdivmod__(self, other: int) -> tuple[int, int]:
+        return _divmod(other, self)
+
     def __truediv__(self, other: int) -> float:
         return _inexact(operator.truediv, self, other)
 
@@ -283,6 +289,12 @@ def symbols_in(value: object) -> list[Symbol]:
 def typical(size: int) -> int:
     """What costs should take a size for. It guards nothing, so no result may depend on it."""
     return _evaluate(size.terms, _typical) if type(size) is Size else size
+
+
+def listed(size: int) -> int:
+    """A size for an analysis that lists entries. It takes given symbols, and a typical batch."""
+    taken = {symbol: int(symbol.size) for symbol in symbols_in(size) if not symbol.mapped}
+    return typical(substituted(size, taken) if taken else size)
 
 
 def asymptotic(size: int) -> int:

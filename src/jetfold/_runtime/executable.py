@@ -65,6 +65,8 @@ class Call(NamedTuple):
 
     def weigh(self, size: int) -> float:
         """A size that may be symbolic, as it is in this call."""
+        if self.size is None and not self.sizes:
+            return typical(size)
         return at_length(size, self.size, self.sizes)
 
     def require_guards(self) -> None:

@@ -26,6 +26,7 @@ from jetfold._graph import (
     ancestors,
     between,
     leaf,
+    listed,
     rebuild,
     rewrite,
     source,
@@ -123,6 +124,7 @@ class ChainRule:
         return rows_like(stack, x, rows) if seeds else None
 
     def _forward(self, flow: Flow, outputs: Nodes) -> "_Forward":
+        listed(row_size(flow.variable, flow.rows[flow.variable]))  # as the planner will
         sources = [flow.variable, *(x for x in flow.rows if x.op is ROW_DERIVATIVE)]
         self.singular = self.singular or crosses_singularity(sources, outputs)
         return _Forward(flow, outputs, self._points)

@@ -14,7 +14,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from jetfold import _primitives as p
-from jetfold._graph import PART, Node, Nodes, Primitive, Type, between, typical
+from jetfold._graph import PART, Node, Nodes, Primitive, Type, between, symbols_in, typical
 from jetfold._planner.rows.layout import (
     Rows,
     in_result,
@@ -73,12 +73,19 @@ def active_path(variable: Node, outputs: Nodes, fixed: Container[Node] = ()) -> 
     return list(active)[1:]
 
 
+def _is_a_column_of_the_batch(variable: Node, rows: Rows) -> bool:
+    """Whether a few rows would each span a size that changes, and need a plan for each value."""
+    size = row_size(variable, rows)
+    return bool(symbols_in(size)) and typical(row_count(variable, rows)) < typical(size)
+
+
 def follow(variable: Node, outputs: Nodes, fixed: Container[Node] = ()) -> Flow:
     """The flow of the row axes that stay apart the longest. Raises `Obstacle` if none do."""
     choices = [
         rows
         for rows in possible_rows(variable)
         if 0 < typical(row_size(variable, rows)) <= WIDEST_POINT and typical(variable.size)
+        if not _is_a_column_of_the_batch(variable, rows)
     ]
     if not choices or not variable.dtype.is_floating_point:
         raise Obstacle

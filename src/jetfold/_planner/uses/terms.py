@@ -19,7 +19,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jetfold import _primitives as p
-from jetfold._graph import PART, Kept, Node, Shape, typical
+from jetfold._graph import PART, Kept, Node, Shape, listed
 from jetfold._planner.uses.constants import Constants
 
 Array = npt.NDArray[Any]
@@ -98,7 +98,7 @@ def _kept(node: Node, position: int, terms: Terms) -> set[int] | None:
 
 
 def _shape(node: Node, collapsed: set[int]) -> Shape:
-    return tuple(1 if a in collapsed else typical(node.shape[a]) for a in range(-node.ndim, 0))
+    return tuple(1 if a in collapsed else listed(node.shape[a]) for a in range(-node.ndim, 0))
 
 
 class Tracker:
@@ -217,7 +217,7 @@ class Tracker:
             return terms.scaled(constant if node.op is p.MUL else 1 / constant, shape)
         if not 1 < math.prod(shape) <= _LARGEST_SCALED:
             return None
-        own = [min(typical(size), shape[a]) for a, size in enumerate(factor.shape, -factor.ndim)]
+        own = [min(listed(size), shape[a]) for a, size in enumerate(factor.shape, -factor.ndim)]
         return self._apart(terms.spread(shape), np.arange(math.prod(own)).reshape(own))
 
 
