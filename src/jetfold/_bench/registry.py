@@ -8,6 +8,7 @@ from pathlib import Path
 from jetfold._bench.errors import InputError
 from jetfold._bench.workload import BACKWARD, FORWARD, JETFOLD, JIT, Workload
 from jetfold._bench.workloads import (
+    forces,
     mechanics,
     operators,
     orders,
@@ -25,6 +26,7 @@ BUILT_IN = (
     *orders.WORKLOADS,
     *whole_batch.WORKLOADS,
     *weights.WORKLOADS,
+    *forces.WORKLOADS,
     *retracing.WORKLOADS,
     *mechanics.WORKLOADS,
     *products.WORKLOADS,
@@ -112,7 +114,7 @@ def select(
 
     if backward and not any(BACKWARD in workload.tasks for workload in chosen):
         raise InputError(
-            "--backward applies to the families operators, whole-batch, matmul and sparse"
+            "--backward applies to the families operators, whole-batch, forces, matmul and sparse"
         )
 
     contests = [
