@@ -11,10 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 
+import jetfold
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SHORT_RUNS = {
     "burgers": ["--points=64", "--adam-steps=3", "--steps=5"],
     "kovasznay": ["--points=32", "--steps=3"],
+    "force_field": ["--clusters=16", "--steps=5", "--md-steps=5"],
     "helium": ["--walkers=64", "--steps=4", "--measurements=2"],
 }
 
@@ -109,6 +112,15 @@ def test_kovasznay_trains_by_bfgs_as_torch_func_does(run):
 def test_gauss_newton_solves_kovasznay_flow_in_a_few_steps(run):
     u, v = run("kovasznay", "--points=256", "--steps=25")
     assert u < 1e-4 and v < 1e-3
+
+
+def test_a_force_fields_dynamics_conserve_energy_to_second_order():
+    torch.set_default_dtype(torch.float64)
+    example = load("force_field")
+    network, cluster = example["Network"](), example["draw_cluster"]()
+    kinetic, potential = example["dynamics"](jetfold, network, cluster, 30, "cpu").T
+    total = kinetic + potential
+    assert (total - total[0]).abs().max() < 1e-4 * kinetic.max()
 
 
 def test_cole_hopf_solves_burgers_equation():
