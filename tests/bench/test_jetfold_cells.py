@@ -11,7 +11,7 @@ from jetfold._bench import registry, worker
 from jetfold._bench.agreement import quantities, relative_error
 from jetfold._bench.models import regression
 from jetfold._bench.workload import Settings
-from jetfold._bench.workloads import operators, products
+from jetfold._bench.workloads import operators, products, suite
 from jetfold._bench.workloads.tasks import ALL_TASKS, FAST_TASKS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
@@ -43,6 +43,24 @@ def test_small_workloads(name, task):
 
 def test_jit():
     assert_agrees(registry.workloads()["ppl_simple_reg"], "vhp", "jetfold-jit")
+
+
+@pytest.mark.filterwarnings("error::jetfold.RetraceWarning")
+def test_a_model_that_reads_values_has_jit_cells_that_record_on_every_call(without_inductor):
+    calls = []
+
+    def f(x):
+        calls.append(x.sum().item())
+        return x.sin().sum()
+
+    workload = suite.scalar_workload(
+        "f", "test", lambda _: (f, (torch.ones(3),)), reads_values=True
+    )
+    call = workload.prepare("vjp", "jetfold-jit", Settings())
+    for _ in range(20):
+        call()
+    assert calls == [3] * 20
+    assert all("jetfold-jit" in w.backends for w in suite.WORKLOADS)
 
 
 def test_no_sample_includes_a_compilation(without_inductor, compilations):

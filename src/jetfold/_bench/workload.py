@@ -54,10 +54,10 @@ def transforms_of(backend: str) -> ModuleType:
     return importlib.import_module("torch.func" if backend == FUNC else "jetfold")
 
 
-def compiled_for(backend: str, function: Callable[P, R]) -> Callable[P, R]:
+def compiled_for(backend: str, function: Callable[P, R], retrace: bool = False) -> Callable[P, R]:
     """`function`, under `jit` if the back end asks for that."""
     if backend == JIT:
-        function = transforms_of(backend).jit(function)
+        function = transforms_of(backend).jit(function, retrace=retrace)
     return function
 
 

@@ -1,4 +1,8 @@
-"""The family `retracing`: programs of many small operations, where tracing each call could show."""
+"""The family `retracing`: programs of many small operations, where recording each call shows.
+
+The back end `jetfold` records on every call. These functions are pure, so `jetfold-jit` replays
+them, and its time is what would be left with no recording and with fused kernels.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -25,23 +25,23 @@ def scalar_workload(
 ) -> Workload:
     """The ten tasks on the scalar function that `build` makes.
 
-    `jit` traces only once, so it cannot run a function that `reads_values` in Python.
+    A function that `reads_values` in Python has to be recorded on every call, so its `jit` cells
+    ask for that.
     """
 
     def prepare(task: str, backend: str, settings: Settings) -> Call:
         model = build(settings)
-        return task_call(model, task, backend, draw_vector(task, model[1]))
+        return task_call(model, task, backend, draw_vector(task, model[1]), retrace=reads_values)
 
     def count_parameters() -> int:
         return sum(x.numel() for x in build(Settings())[1])
 
-    backends = (AUTOGRAD, FUNC, JETFOLD) if reads_values else (AUTOGRAD, FUNC, JETFOLD, JIT)
     return Workload(
         name,
         family,
         ALL_TASKS,
         default_tasks,
-        backends,
+        (AUTOGRAD, FUNC, JETFOLD, JIT),
         prepare,
         count_parameters,
         follows_default_dtype=True,

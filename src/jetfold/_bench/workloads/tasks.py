@@ -86,7 +86,9 @@ def _refuse_oversized_hessian(inputs: Inputs) -> None:
         raise MemoryError(f"the Hessian alone takes {needed / 1e9:,.0f} GB")
 
 
-def task_call(model: Model, task: str, backend: str, vector: Tensor | Inputs) -> Call:
+def task_call(
+    model: Model, task: str, backend: str, vector: Tensor | Inputs, retrace: bool = False
+) -> Call:
     f, inputs = model
     if task.startswith("hessian"):
         _refuse_oversized_hessian(inputs)
@@ -95,7 +97,7 @@ def task_call(model: Model, task: str, backend: str, vector: Tensor | Inputs) ->
 
     argnums = tuple(range(len(inputs)))
     tasks = _by_transforms(transforms_of(backend), f, argnums, has_products=backend != FUNC)
-    compute = compiled_for(backend, tasks[task])
+    compute = compiled_for(backend, tasks[task], retrace)
 
     def call() -> tuple[object, ...]:
         with torch.no_grad():
