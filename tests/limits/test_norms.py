@@ -159,7 +159,7 @@ DECAY = torch.rand(5)
 def test_what_needs_no_limit_pays_for_none(transform, f, monkeypatch):
     function = transform(lambda x: f(x, torch.norm).sum())
     flops = explain(function, torch.rand(3)).flops
-    monkeypatch.setattr("jetfold._limits.rewrite.KINKS", {})
+    monkeypatch.setattr("jetfold._limits.rewrite.is_norm", lambda x: False)
     assert flops == explain(function, torch.rand(3)).flops
 
 
@@ -195,3 +195,22 @@ def test_the_limit_through_a_closure_a_module_and_a_hook():
 
     assert_close(grad(hooked, 1)(ZERO, EYE), -EYE)
     assert len(calls) == 1
+
+
+def mixture(x):
+    r, total = x.norm(), 0
+    for weight in torch.ones(80, dtype=torch.float64):
+        total = total + (r * weight).cos() * weight.exp().log() / weight
+    return total
+
+
+@pytest.mark.parametrize(
+    ("f", "curvature"),
+    [
+        (lambda x: torch.stack([x.norm(), 2 * (2 * x).norm()]).cos().sum(), -17),
+        (lambda x: vmap(matern)(torch.stack([x, x]).norm(dim=1)).sum(), -10 / 3),
+        (mixture, -80),
+    ],
+)
+def test_the_function_may_go_on_past_a_join_or_inside_a_map_or_a_loop(f, curvature):
+    assert_close(hessian(f)(ZERO), curvature * EYE)

@@ -182,3 +182,10 @@ def test_a_stiffness_at_rest_may_be_decomposed_in_turn():
     stiffness = hessian(lambda f: linalg.svdvals(f).square().sum())
     values = vmap(lambda f: linalg.eigvalsh(stiffness(f).view(9, 9)))(deformations())
     close(values, torch.full_like(values, 2))
+
+
+def test_the_function_may_be_mapped_over_the_values():
+    points = deformations()[2:5]
+    by_values = lambda f: vmap(indexed)(linalg.eigvalsh(f.mT @ f)).sum()
+    by_invariants = lambda f: sum(FUNCTIONS["indexed"][1](c) for c in f.mT @ f)
+    close(hessian(by_values)(points), functional.hessian(by_invariants, points))

@@ -27,10 +27,11 @@ from jetfold._graph import (
 )
 from jetfold._limits import regions
 from jetfold._limits.series import even_series
-from jetfold._limits.squares import KINKS, MOVES
+from jetfold._limits.squares import KINKS, MOVES, square_of
 
-_LONGEST_CHAIN = 100
-"""A simulation may be elementwise from end to end, and each of its norms would expand the rest."""
+_MOST_MEMBERS, _SHORTEST_LIMIT = 5000, 100
+"""The chains of all norms share the first limit, but each may have as many nodes as the second. A
+simulation may be elementwise from end to end, and each of its norms would expand all the rest."""
 
 
 class _Formula(NamedTuple):
@@ -49,8 +50,9 @@ def smooth_norms(outputs: Nodes, orders: dict[Node, int]) -> tuple[list[Node], l
     """The new outputs, and the norms that have gained terms, of those with the given orders."""
     outputs, smoothed = list(outputs), list[Node]()
     waiting = {norm: _Norm(norm, order) for norm, order in orders.items()}
+    longest = max(_MOST_MEMBERS // max(len(orders), 1), _SHORTEST_LIMIT)
     while waiting:
-        outputs, waiting = _smooth_some(outputs, waiting, smoothed)
+        outputs, waiting = _smooth_some(outputs, waiting, smoothed, longest)
     return outputs, smoothed
 
 
@@ -60,14 +62,14 @@ class _Norm(NamedTuple):
 
 
 def _smooth_some(
-    outputs: list[Node], norms: dict[Node, _Norm], smoothed: list[Node]
+    outputs: list[Node], norms: dict[Node, _Norm], smoothed: list[Node], longest: int
 ) -> tuple[list[Node], dict[Node, _Norm]]:
     """Treats norms whose chains do not meet. Each of the others must wait for their terms."""
     users, ends = consumers(ancestors(outputs)), set(outputs)
     chains: dict[Node, _Chain] = {}
     waiting = {}
     for norm, known in norms.items():
-        members = _members(norm, users)
+        members = _members(norm, users, longest)
         if not chains.keys().isdisjoint(members):
             waiting[norm] = known
         elif len(members) > 1:
@@ -96,7 +98,7 @@ def _smooth_some(
     return outputs, {done[x]: known for x, known in waiting.items()}
 
 
-def _members(norm: Node, users: regions.Users) -> dict[Node, None]:
+def _members(norm: Node, users: regions.Users, longest: int) -> dict[Node, None]:
     """The norm, and what follows from it by elementwise operations and moves of entries."""
     views = {norm: norm}
     """For each member, the norm's entries as that member arranges them."""
@@ -116,7 +118,7 @@ def _members(norm: Node, users: regions.Users) -> dict[Node, None]:
             views[node] = views[inside[0]]
         return node in views
 
-    members = regions.grown(norm, users, admits, _LONGEST_CHAIN)
+    members = regions.grown(norm, users, admits, longest)
     is_idle = lambda x: x.op in MOVES or not x.inexact or regions.only_scales(x, members)
     regions.trim(members, users, is_idle)
     return members
@@ -130,13 +132,7 @@ def _is_state(x: Node, norm: Node) -> bool:
     if not x.inexact or x.op in (p.SCALAR, p.WEAK, p.DETACH):
         return False
     first, last = sorted((x, norm), key=lambda node: node.serial)
-    return bool(between([first], [last])) and x is not _square(norm) and x.size >= norm.size
-
-
-def _square(norm: Node) -> Node:
-    factors = KINKS[norm.op].factors(norm)
-    assert factors is not None
-    return factors[0] * factors[1]
+    return bool(between([first], [last])) and x is not square_of(norm) and x.size >= norm.size
 
 
 def _moved(move: Node, args: Nodes, x: Node) -> Node:
@@ -167,7 +163,7 @@ class _Chain:
         """`new` is the member `node`, rebuilt on `args`."""
         if node is self.norm:
             at_zero = p.eq(new, 0)
-            formula = _Formula(self.variable, {}, at_zero, p.where(at_zero, _square(new), 0))
+            formula = _Formula(self.variable, {}, at_zero, p.where(at_zero, square_of(new), 0))
         elif node.op in MOVES:
             formula = self._moved(node, args)
         else:

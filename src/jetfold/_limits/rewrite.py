@@ -7,9 +7,10 @@ from jetfold import _primitives as p
 from jetfold._autodiff.staged import MAPPED
 from jetfold._graph import Node, Nodes, ancestors, between
 from jetfold._limits.norms import smooth_norms
+from jetfold._limits.opening import opened
 from jetfold._limits.orders import Orders
 from jetfold._limits.spectra import SPECTRA, smooth_spectrum
-from jetfold._limits.squares import KINKS
+from jetfold._limits.squares import KINKS, is_norm
 from jetfold._limits.ties import any_of
 
 
@@ -17,7 +18,9 @@ class Limited(NamedTuple):
     outputs: list[Node]
     """With the terms that give their limits."""
     flags: list[Node]
-    """Boolean, and computed from the original graph. While all are false, the terms add nothing."""
+    """Boolean, and computed from the original graph. While all are false, the terms add nothing.
+
+    There are none if the graph needs no terms, or has no way to tell when it does."""
 
 
 def has_singular_points(outputs: Nodes) -> bool:
@@ -26,13 +29,16 @@ def has_singular_points(outputs: Nodes) -> bool:
 
 def take_limits(outputs: Nodes, tracked: Collection[Node] = (), later: int = 1) -> Limited:
     """The planned graph will be differentiated by the `tracked` inputs, `later` more times."""
-    nodes, orders = ancestors(outputs), Orders(outputs, tracked, later)
-    norms = [x for x in nodes if x.op in KINKS and x.inexact and orders.of(x) > 1]
-    norms = [x for x in norms if KINKS[x.op].factors(x) is not None]
-    results, smoothed = smooth_norms(outputs, {x: orders.of(x) for x in norms})
+    written, orders = ancestors(outputs), Orders(outputs, tracked, later)
+    sources = [x for x in written if (is_norm(x) or x.op in SPECTRA) and orders.of(x) > 1]
+    nodes, start = written, opened(outputs, sources)
+    if start != list(outputs):
+        nodes, orders = ancestors(start), Orders(start, tracked, later)
+    norms = {x: orders.of(x) for x in nodes if is_norm(x) and orders.of(x) > 1}
+    results, smoothed = smooth_norms(start, norms)
     flags = [p.eq(x, 0) for x in smoothed]
 
-    spectra = _spectra(nodes, orders)
+    spectra = singular = _spectra(nodes, orders)
     flags += [SPECTRA[whole.op].is_near(whole, order) for whole, order in spectra.items()]
     if spectra and smoothed:
         orders = Orders(results, tracked, later)
@@ -40,9 +46,11 @@ def take_limits(outputs: Nodes, tracked: Collection[Node] = (), later: int = 1) 
     # The last comes first, since treating one replaces only the nodes that follow it.
     for whole, order in reversed(spectra.items()):
         results = smooth_spectrum(results, whole, order, not orders.is_tracked(whole))
-    if results == list(outputs):
+    if results == start:
+        return Limited(list(outputs), [])
+    if not set(written).issuperset([*smoothed, *singular]):
         return Limited(results, [])
-    maps = [node for node in nodes if node.op is MAPPED]
+    maps = [node for node in written if node.op is MAPPED]
     return Limited(results, _gathered(flags, maps))
 
 

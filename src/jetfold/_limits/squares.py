@@ -69,3 +69,31 @@ def smooth_product(a: Node, b: Node) -> Node | None:
         if norm in in_b and (factors := _factors(norm, not (a is b is norm))) is not None:
             return rescale(factors[0]) * in_b[norm](factors[1])
     return None
+
+
+def is_norm(x: Node) -> bool:
+    """Whether a node is a Euclidean norm, or a join of such norms, each moved or scaled."""
+    sources = [_steps(part)[0] for part in x.args] if x.op is p.CONCAT else [x]
+    return x.inexact and all(y.op in KINKS and KINKS[y.op].factors(y) for y in sources)
+
+
+def _steps(x: Node) -> list[Node]:
+    """The moves and the constant scalings that end in `x`, after the node that they start from."""
+    steps = [x]
+    while x.op in MOVES or (x.op in (p.MUL, p.DIV) and p.value_of(x.args[1])):
+        steps.append(x := x.args[0])
+    return steps[::-1]
+
+
+def square_of(norm: Node) -> Node:
+    """Without its kink."""
+    if norm.op is p.CONCAT:
+        return p.concat(map(square_of, norm.args), norm.params["axis"])
+    source, *steps = _steps(norm)
+    factors = KINKS[source.op].factors(source)
+    assert factors is not None
+    square = factors[0] * factors[1]
+    for step in steps:
+        for _ in range(1 if step.op in MOVES else 2):
+            square = step.op(square, *step.args[1:], **step.params)
+    return square

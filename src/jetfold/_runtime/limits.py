@@ -38,7 +38,7 @@ def _is_repeatable(staged: Graph) -> bool:
 
 def _tried_first(staged: Graph, limited: Limited, may_repeat: bool) -> list[Node]:
     """Reading the flags makes the host wait, as the check for finite results does."""
-    if may_repeat and config.check_finite:
+    if limited.flags and may_repeat and config.check_finite:
         return [*staged.outputs, *limited.flags]
     return limited.outputs
 
