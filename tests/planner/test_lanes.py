@@ -5,7 +5,10 @@ import math
 import random
 
 import pytest
+import torch
+from programs import every_plan
 
+import jetfold
 from jetfold._planner.algebra.elimination import reduced
 from jetfold._planner.algebra.lanes import Lanes
 from jetfold._planner.algebra.polynomials import product, weighted_sum
@@ -57,3 +60,11 @@ def test_the_tables_differentiate_an_exponential(seed):
     for polynomial, row in zip(wanted, lanes.wanted, strict=True):
         rebuilt = weighted_sum((w, lanes.polynomials[k]) for k, w in row.items())
         assert of_exponential(rebuilt, 1) == pytest.approx(of_exponential(polynomial, 1))
+
+
+@pytest.mark.parametrize("n", [3, 4])
+def test_every_plan_of_a_bilaplacian_has_its_closed_form(n):
+    k, x = torch.randn(2, n, dtype=torch.float64)
+    wave = lambda x: (k @ x).sin() * (k @ x).cos()
+    for (found,) in every_plan(jetfold.laplacian(jetfold.laplacian(wave)), x)[0].values():
+        torch.testing.assert_close(found, 16 * (k @ k) ** 2 * wave(x))

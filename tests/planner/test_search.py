@@ -230,3 +230,11 @@ def test_a_tensor_returned_twice_is_differentiated_once():
 def test_a_hessian_too_large_for_memory_is_refused_at_once():
     with pytest.raises(RuntimeError, match=r"4,000.0 GB.*hvp"):
         hessian(lambda x: x.sin().sum())(torch.randn(1_000_000))
+
+
+def test_a_training_step_is_planned_with_its_backward_pass():
+    net, x = mlp([3, 128, 128, 128, 4], dtype=torch.float32), torch.randn(2048, 3)
+    report = str(jetfold.explain(vmap(hessian(net)), x))
+    assert "plan: Taylor" in report and "with a backward pass" in report
+    with torch.no_grad():
+        assert "with a backward pass" not in str(jetfold.explain(vmap(hessian(net)), x))

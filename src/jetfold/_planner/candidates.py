@@ -1,12 +1,13 @@
 """Building a whole graph for one method at each point, and what it costs.
 
 Work that derivatives share merges as the graph is built, so it counts once. With a backward pass,
-the cost includes the pullback. That can change the order: for the Hessians of a network from 3
-inputs to 4 outputs, the adjoint method sends 8 vectors and the Taylor pass 10, but the adjoint's
-many small products are each differentiated into two more.
+the cost includes the pullback. Vectors alone do not decide: for the Hessians of a network from 3
+inputs to 4 outputs, the adjoint method sends 8 and the Taylor pass 10. But the adjoint adds a thin
+product for each point and layer, and its pullback two more, so a narrow network trains slower.
 """
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from jetfold import _primitives as p
 from jetfold._autodiff.reverse import pull
 from jetfold._autodiff.staged import JACOBIAN, jacobian, literal
 from jetfold._errors import UnsupportedError
-from jetfold._graph import Node, Nodes, ancestors, leaf
+from jetfold._graph import Node, Nodes, ancestors, leaf, typical
 from jetfold._planner import wide
 from jetfold._planner.derivative import site_of, split
 from jetfold._planner.expansion import expand_all
@@ -24,7 +25,10 @@ from jetfold._rewrites.markers import drop_variables
 from jetfold._rewrites.particles.choice import use_particles
 from jetfold._rewrites.reassociation.search import reassociate
 from jetfold._rewrites.sinking import sink_into_loops
+from jetfold._targets import target_of
 from jetfold._targets.cost import node_cost
+
+_SCATTER_PASSES = 8
 
 
 class Candidate(NamedTuple):
@@ -80,4 +84,22 @@ def with_backward(candidate: Candidate, inputs: Nodes) -> Candidate:
 
 
 def _cost(outputs: Nodes) -> float:
-    return sum(map(node_cost, ancestors(outputs)))
+    return sum(node_cost(node) + _surcharge(node) for node in ancestors(outputs))
+
+
+def _surcharge(node: Node) -> float:
+    """For two kernels that run far below their peak, and in whose use methods differ most: a
+    batch of thin products, and the scatter that transposes a gather of lanes."""
+    target = target_of(node.device)
+    if node.op is p.TAKE_ADD and node.args[1].op is p.TABLE:
+        return _SCATTER_PASSES * target.costs.per_entry * typical(node.args[0].size)
+    if node.op is not p.CONTRACT:
+        return 0
+    left, right, out = map(set, node.params["labels"])
+    sizes = p.label_sizes(*node.args, *node.params["labels"][:2])
+    sides = (left - right, right - left, left - out)
+    thinnest = min(math.prod(typical(sizes[label]) for label in side) for side in sides)
+    if thinnest == 1 or not left & right & out:  # those wait for memory, which is counted
+        return 0
+    slowdown = target.full_side / thinnest
+    return typical(p.contraction_flops(node)) * max(slowdown - 1, 0)

@@ -6,6 +6,7 @@ Slices and joins are preferred to gathers, since a later index simplifies throug
 """
 
 import itertools
+import statistics
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -51,6 +52,12 @@ def placed(x: Node, sources: Mapping[int, int], size: int, axis: int = 0) -> Nod
 def combined(x: Node, rows: Rows, axis: int = 0) -> Node:
     axis %= x.ndim
     size, terms = x.shape[axis], sum(map(len, rows))
+    if common := _common_part(rows):
+        own = [
+            {k: w for k in row if (w := row[k] - common.get(k, 0) * (len(row) > 1))} for row in rows
+        ]
+        shared = scaled(combined(x, [common], axis), [float(len(row) > 1) for row in rows], axis)
+        return combined(x, own, axis) + shared
     uneven = len({len(row) for row in rows if row}) > 1 and len(rows) * size <= _SMALL_MATRIX
     if uneven or (1 < len(rows) < terms and 2 * terms > len(rows) * size):
         rest = list(range(x.ndim))
@@ -66,6 +73,16 @@ def combined(x: Node, rows: Rows, axis: int = 0) -> Node:
         pieces.append(p.sum_(p.reshape(piece, shape), axis + 1))
     whole = p.concat(pieces, axis) if pieces else x
     return placed(whole, {k: place for place, k in enumerate(order)}, len(rows), axis)
+
+
+def _common_part(rows: Rows) -> dict[int, float]:
+    """A sum that all rows with several terms hold, each with one more term. So it is for the
+    products of a power of the Laplacian, whose rows are xᵢᵢ + c Σ xⱼⱼ. The sum is then made once."""
+    long = [row for row in rows if len(row) > 1]
+    if len(long) < 3 or any(row.keys() != long[0].keys() for row in long):
+        return {}
+    common = {k: statistics.mode(row[k] for row in long) for k in long[0]}
+    return common if all(sum(row[k] != common[k] for k in row) <= 1 for row in long) else {}
 
 
 def scaled(x: Node, weights: Sequence[float], axis: int = 0) -> Node:

@@ -35,4 +35,5 @@ def target() -> Target:
         capacity=functools.cache(physical_memory),
         room=None,
         stacked_weight=256 * 256,
+        full_side=32,
     )

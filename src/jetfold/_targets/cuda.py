@@ -52,4 +52,5 @@ def target(device: torch.device) -> Target:
         capacity=lambda: torch.cuda.mem_get_info(device)[1],
         room=lambda: _room(device),
         stacked_weight=256 * 256,
+        full_side=32,
     )

@@ -78,6 +78,9 @@ class Target:
     stacked_weight: int
     """From this many entries on, the vectors that meet a weight are faster as one product. A
     smaller weight is cheap to read again."""
+    full_side: int
+    """A batch of matrix products runs at full speed if no side of theirs is shorter than this.
+    Thinner ones take about as long as if they were padded to it."""
 
     def cost(self, node: Node) -> float:
         """The time that a node takes, in the unit of `Costs`."""
