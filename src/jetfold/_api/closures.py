@@ -37,7 +37,8 @@ from jetfold._runtime.forward_pass import ForwardPass, Resumed
 from jetfold._runtime.program import Program
 from jetfold._schedule.order import nbytes
 from jetfold._tracing import tape
-from jetfold._tracing.placeholder import escaped, placeholder
+from jetfold._tracing.placeholder import placeholder
+from jetfold._tracing.references import escaped
 from jetfold._tracing.session import Session, protected, unflatten
 from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.trace import Trace

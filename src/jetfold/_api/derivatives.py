@@ -16,8 +16,8 @@ from jetfold._caches.programs import traced
 from jetfold._graph import Primitive, Type
 from jetfold._tracing import tape
 from jetfold._tracing.aliasing.mutation import write
-from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.placeholder import placeholder, stand_in
+from jetfold._tracing.references import Ref
 from jetfold._tracing.session import flatten, unflatten
 from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.trace import Trace

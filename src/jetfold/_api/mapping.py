@@ -11,10 +11,10 @@ from jetfold._caches.programs import traced
 from jetfold._errors import unsupported
 from jetfold._tracing import sparse
 from jetfold._tracing.aliasing.mutation import check_not_leaf, write
-from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.batches import sample, stack
 from jetfold._tracing.placeholder import placeholder, stand_in
 from jetfold._tracing.random.chunked_rng import ChunkedDraws
+from jetfold._tracing.references import Ref
 from jetfold._tracing.session import flatten, unflatten
 from jetfold._tracing.signature import check_plain
 from jetfold._tracing.subclasses import subclass_of, with_subclass

@@ -19,6 +19,7 @@ from jetfold._graph import (
     Type,
     ancestors,
     at_length,
+    graph_pass,
     is_batched,
     leaf,
     rewrite,
@@ -159,6 +160,7 @@ def _use_of(node: Node, live: Flags) -> _Use:
     return _Use(inputs, outputs, step)
 
 
+@graph_pass(removes=LOOPS)
 def call_loops(outputs: Nodes, host: Host) -> list[Node]:
     """Each loop as a call that computes only the parts which are read."""
     live, uses = set(outputs), {}

@@ -19,6 +19,7 @@ from jetfold._graph import (
     Symbol,
     ancestors,
     carry_over,
+    graph_pass,
     leaf,
     symbols_in,
 )
@@ -62,6 +63,7 @@ def _partition(nodes: Nodes) -> tuple[dict[_Piece, list[Node]], set[Node]]:
     return pieces, floating
 
 
+@graph_pass()
 def call_pieces(outputs: Nodes, host: Host) -> list[Node]:
     nodes = ancestors(outputs)
     pieces, floating = _partition(nodes)

@@ -7,9 +7,10 @@ from torch import Tensor
 from jetfold import _torch
 from jetfold._autodiff.staged import MAPPED
 from jetfold._tracing import tape
-from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.placeholder import Placeholder, placeholder
-from jetfold._tracing.trace import Level, Trace
+from jetfold._tracing.recording import Level
+from jetfold._tracing.references import Ref
+from jetfold._tracing.trace import Trace
 
 
 def sample(trace: Trace, level: Level, batch: Tensor) -> Placeholder:

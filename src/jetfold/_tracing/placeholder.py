@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+from typing import Any, NoReturn, SupportsIndex
 
 import torch
 
 from jetfold import _torch
 from jetfold._errors import AddressError, unsupported, user_line
+from jetfold._tracing.references import Ref, escaped
 from jetfold._tracing.tape import ALIAS, Input
-
-if TYPE_CHECKING:
-    from jetfold._tracing.aliasing.views import Ref
 
 
 class _Node:
@@ -121,7 +119,7 @@ class Placeholder(_torch.Wrapper):
     def item(self) -> Any:
         if self.ref.trace is not _torch.state.trace:
             return super().item()
-        return self.ref.trace.ask(self, torch.Tensor.item)
+        return self.ref.trace.answer(self.ref, torch.Tensor.item)
 
     def __float__(self) -> float:
         return float(self.item())
@@ -140,11 +138,11 @@ class Placeholder(_torch.Wrapper):
     # What needs memory.
 
     def _has_value(self) -> bool:
-        return self.ref.trace is _torch.state.trace and self.ref.trace.has_value(self)
+        return self.ref.trace is _torch.state.trace and self.ref.trace.is_readable(self.ref)
 
     def __repr__(self, *, tensor_contents: object = None) -> str:
         if self._has_value():
-            return str(self.ref.trace.ask(self, repr))
+            return str(self.ref.trace.answer(self.ref, repr))
         return f"traced_tensor(shape={list(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, spec: str) -> str:
@@ -161,7 +159,8 @@ class Placeholder(_torch.Wrapper):
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if self.ref.trace is not _torch.state.trace:
             raise escaped()
-        value = self.ref.trace.value(self, "saving a tensor")
+        trace, what = self.ref.trace, "saving a tensor"
+        value = trace.evaluate(trace.unmapped(self.ref, what), what)
         with _torch.Suspended():
             return value.clone().__reduce_ex__(protocol)
 
@@ -187,11 +186,3 @@ def stand_in(tensor: torch.Tensor) -> torch.Tensor:
     stand_ins = _torch.state.stand_ins
     found: torch.Tensor = tensor if stand_ins is None else stand_ins.find(tensor)
     return found
-
-
-def escaped() -> RuntimeError:
-    return RuntimeError(
-        f"a tensor from inside a jetfold transform was used outside it (at {user_line()}): after "
-        "the vmap that mapped it, in another thread, or in a hook or backward rule that found it "
-        "in a global. Return it from the function, or save it on ctx."
-    )

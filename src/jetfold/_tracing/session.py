@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from jetfold import _lowerings, _torch
 from jetfold._errors import unsupported
 from jetfold._tracing import sparse, subclasses
-from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.loops.rolling import rolled
 from jetfold._tracing.placeholder import Placeholder
+from jetfold._tracing.references import Ref
 from jetfold._tracing.signature import Signature
 from jetfold._tracing.tape import ALIAS, EXTERNAL, FAILURES, Job, Tape, dense
 from jetfold._tracing.trace import Trace, index_lowerings

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,9 +22,6 @@ from jetfold._lowerings.registry import SHAPED, Rule
 from jetfold._lowerings.regular import is_regular
 from jetfold._tracing.replay import Replayer, is_large_product
 from jetfold._tracing.tape import NUMBERS, Meta, Sizes, Step, dense, intern, with_sizes
-
-if TYPE_CHECKING:
-    from jetfold._tracing.trace import Trace
 
 _REAL_PROBE = 1 << 21
 """Up to this many elements the real kernel is tried: meta kernels check less, and import Dynamo."""
@@ -190,7 +187,11 @@ def with_index(device: torch.device) -> torch.device:
 
 
 def application_of(
-    trace: Trace, op: Any, args: Any, kwargs: Any, numbers: tuple[int, ...] = ()
+    meta_of: Callable[[torch.Tensor], Meta],
+    op: Any,
+    args: Any,
+    kwargs: Any,
+    numbers: tuple[int, ...] = (),
 ) -> Application:
     """`numbers` are the positions where a Python number is an operand, as tensors are."""
     operands: list[Any] = []
@@ -199,7 +200,7 @@ def application_of(
         if isinstance(arg, list | tuple):
             return tuple(template(item) for item in arg)
         if isinstance(arg, torch.Tensor):
-            operands.append(trace.ref(arg).meta)
+            operands.append(meta_of(arg))
         elif position in numbers and type(arg) in NUMBERS and arg == arg != 0:
             operands.append(arg)
         else:

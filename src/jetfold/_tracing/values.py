@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from jetfold import _torch
 from jetfold._autodiff.staged import JACOBIAN, MAPPED, PULL
+from jetfold._tracing.recording import Recording
 from jetfold._tracing.tape import NUMBERS, Entry, Input, Job, Meta, Number, Staged, Tape, meta_of
-
-if TYPE_CHECKING:
-    from jetfold._tracing.trace import Trace
 
 _MOST_BYPASSES = 3
 """Each read that bypasses a transform's results runs the transform again. After so many, they are
@@ -24,7 +22,7 @@ computed and kept."""
 class Values:
     """Ordinary steps are replayed on PyTorch's kernels. A transform is cut out and compiled."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Recording) -> None:
         self.trace = trace
         self.computed: dict[int, Any] = {}
         self.heavy: list[int] = []

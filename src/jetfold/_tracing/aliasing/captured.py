@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from jetfold import _torch
 from jetfold._errors import unsupported
-from jetfold._tracing.aliasing.views import Ref
+from jetfold._tracing.references import Ref, References
 from jetfold._tracing.signature import check_plain
-
-if TYPE_CHECKING:
-    from jetfold._tracing.trace import Trace
 
 
 def is_shared(tensor: Tensor) -> bool:
@@ -36,6 +33,14 @@ def without_subclass(tensor: Tensor) -> Tensor:
         return Tensor.as_subclass(tensor, Tensor)
 
 
+def admitted(tensor: Tensor) -> Tensor:
+    """A tensor as a program's input."""
+    check_plain(tensor)
+    if _torch.is_dual(tensor):
+        raise unsupported("a dual tensor of torch.autograd.forward_ad", "Use jetfold.jvp.")
+    return without_subclass(tensor)
+
+
 class Fence(NamedTuple):
     """A branch or a loop's body is being recorded once, however often it is to run."""
 
@@ -53,7 +58,7 @@ class Fence(NamedTuple):
 
 
 class Outside:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: References) -> None:
         self.trace = trace
         self.fence: Fence | None = None
         self.captured: dict[int, tuple[Ref, Tensor]] = {}
@@ -61,13 +66,6 @@ class Outside:
         self.originals: dict[Ref, Tensor] = {}
         self.mutated: dict[Ref, Tensor] = {}
         """The tensors that are to receive a value when the program has run."""
-
-    def admit(self, tensor: Tensor) -> Tensor:
-        """A tensor as a program's input."""
-        check_plain(tensor)
-        if _torch.is_dual(tensor):
-            raise unsupported("a dual tensor of torch.autograd.forward_ad", "Use jetfold.jvp.")
-        return without_subclass(tensor)
 
     def ref(self, tensor: Tensor) -> Ref:
         if self.mutated:
@@ -81,9 +79,9 @@ class Outside:
             if not (self.trace.exported or tensor.requires_grad) and is_shared(tensor):
                 with _torch.Suspended():
                     copy = tensor.clone()
-                ref = self.trace.input(copy)
+                ref = self.trace.new_input(admitted(copy))
             else:
-                ref = self.trace.input(tensor)
+                ref = self.trace.new_input(admitted(tensor))
         ref.levels = 0
         self.trace.replay.origins[ref.value] = tensor
         self.captured[id(tensor)], self.originals[ref] = (ref, tensor), tensor
@@ -167,9 +165,8 @@ class Outside:
         with _torch.Suspended(), _torch.Unobserved(), _torch.ordinary_dispatch():
             tensor.resize_(shape, memory_format=memory_format)
 
-    def replace_data(self, tensor: Tensor, new: Tensor) -> None:
-        """`tensor.data = new`, at once. Earlier views of the tensor keep the old memory."""
-        value = self.trace.value(new, "assigning to the .data of a tensor from outside")
+    def replace_data(self, tensor: Tensor, value: Tensor) -> None:
+        """`tensor.data = value`, at once. Earlier views of the tensor keep the old memory."""
         self.forget(tensor)
         self.snapshot(tensor, tracked=tensor.size() == value.size())
         self.originals = {ref: x for ref, x in self.originals.items() if x is not tensor}

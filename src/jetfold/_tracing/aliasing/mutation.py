@@ -8,8 +8,9 @@ from torch import Tensor
 
 from jetfold import _torch
 from jetfold._errors import unsupported, user_line
-from jetfold._tracing.aliasing.views import Ref, WriteBack, overlaps
+from jetfold._tracing.aliasing.views import WriteBack, overlaps
 from jetfold._tracing.placeholder import Placeholder
+from jetfold._tracing.references import Ref
 from jetfold._tracing.tape import UntrackedWrite
 from jetfold._tracing.trace import Trace
 

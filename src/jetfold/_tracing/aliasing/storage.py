@@ -16,8 +16,9 @@ from jetfold._graph import Shape
 from jetfold._lowerings.movement.views import overwrite
 from jetfold._lowerings.registry import decomposition
 from jetfold._tracing.aliasing.mutation import rebind
-from jetfold._tracing.aliasing.views import Ref, overlaps
+from jetfold._tracing.aliasing.views import overlaps
 from jetfold._tracing.placeholder import Placeholder, placeholder
+from jetfold._tracing.references import Ref
 from jetfold._tracing.tape import Input, Mark, Meta, dense
 
 aten = torch.ops.aten
@@ -128,7 +129,7 @@ def _resize(x: Tensor, shape: Shape, *, memory_format: torch.memory_format | Non
         memory = torch.cat([kept, x.new_zeros(count - len(kept))])
     plain = strides == dense(ref.meta.type.with_shape(shape)).strides
     result = memory.view(shape) if plain else memory.as_strided(shape, strides)
-    rebind(x, ref.trace.ref(result), "resize_")
+    rebind(x, _torch.state.trace.ref(result), "resize_")
     return x
 
 

@@ -12,8 +12,8 @@ from jetfold._errors import unsupported
 from jetfold._lowerings.random.distributions import assumed
 from jetfold._tracing.aliasing.captured import same_bits
 from jetfold._tracing.aliasing.mutation import write
-from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.placeholder import Placeholder
+from jetfold._tracing.references import Ref
 from jetfold._tracing.trace import Trace
 
 _WHAT = "handing a tensor's values to Python or NumPy"
@@ -22,12 +22,15 @@ _WHAT = "handing a tensor's values to Python or NumPy"
 class Loan:
     """An array stands for a traced tensor's memory, so a write to either must reach the other."""
 
-    def __init__(self, ref: Ref, memory: Tensor, value: Tensor, array: object) -> None:
+    def __init__(
+        self, trace: Trace, ref: Ref, memory: Tensor, value: Tensor, array: object
+    ) -> None:
+        self.trace = trace
         self.ref, self.memory, self.seen, self.array = ref, memory, value, weakref.ref(array)
 
     def reclaim(self) -> bool:
         """Record what has been written to the array, and say whether more can follow."""
-        alive, trace = self.array() is not None, self.ref.trace
+        alive, trace = self.array() is not None, self.trace
         with _torch.Suspended():
             if same_bits(self.memory, self.seen):
                 return alive
@@ -38,7 +41,7 @@ class Loan:
 
     def refresh(self, root: Ref) -> None:
         """`root` has been written to."""
-        trace = root.trace
+        trace = self.trace
         if root is (self.ref.root or self.ref) and self.array() is not None:
             value = trace.read(self.ref)
             if trace.flags[value] & trace.mapping:
@@ -66,7 +69,7 @@ def to_array(
         memory = value.clone()
         array = func(memory, *args, **kwargs)
     if func is not Tensor.__dlpack__:
-        trace.loans.append(Loan(trace.ref(tensor), memory, value, array))
+        trace.loans.append(Loan(trace, trace.ref(tensor), memory, value, array))
     return array
 
 

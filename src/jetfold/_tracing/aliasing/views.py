@@ -1,10 +1,8 @@
-"""References to tensors, and writes through views. The graph itself has no mutation."""
-
-from __future__ import annotations
+"""Writes through views. The graph itself has no mutation."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -17,32 +15,7 @@ from jetfold._lowerings.pointwise.conversions import BITCAST
 from jetfold._tracing.signature import Signature
 from jetfold._tracing.tape import Meta, Sizes, Step
 
-if TYPE_CHECKING:
-    from jetfold._tracing.trace import Trace
-
 _MOST_PARTS = 32
-
-
-class Ref:
-    """What a tensor currently holds. A view also knows its parent, and how to derive itself.
-
-    Every write counts in the root's `version`, so a view can tell that it may be stale.
-    """
-
-    __slots__ = ("levels", "meta", "origin", "place", "root", "seen", "trace", "value", "version")
-
-    def __init__(self, trace: Trace, value: int, meta: Meta) -> None:
-        self.trace, self.value, self.meta = trace, value, meta
-        self.levels = trace.mapping
-        self.root: Ref | None = None
-        self.version = 0
-
-    def view_of(self, parent: Ref, step: Signature, index: int, seen: int, tracked: bool) -> None:
-        self.root = parent.root or parent
-        self.version, self.seen = self.root.version, seen
-        self.origin = (parent, step, index, tracked)
-        self.place: tuple[int, ...] = ()
-        """The step's other operands: the value of an index that is known only at run time."""
 
 
 def overlaps(meta: Meta) -> bool:

@@ -18,7 +18,8 @@ from jetfold._errors import unsupported, user_line
 from jetfold._tracing import tape
 from jetfold._tracing.aliasing.mutation import write
 from jetfold._tracing.batches import from_physical, physical
-from jetfold._tracing.trace import Level, Trace
+from jetfold._tracing.recording import Level
+from jetfold._tracing.trace import Trace
 
 IN_PLACE = "c10d"
 """The namespace of `dist.all_reduce` and its kin, which write to their first argument."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +13,9 @@ from torch import Tensor
 from jetfold._autodiff.opaque import Flags, Function, opaque
 from jetfold._errors import FallbackWarning, unsupported, user_line
 from jetfold._graph import Node, symbols_in
+from jetfold._tracing.recording import Recording
 from jetfold._tracing.signature import Application, Signature, metas_of
 from jetfold._tracing.tape import Sizes, Step
-
-if TYPE_CHECKING:
-    from jetfold._tracing.trace import Trace
 
 _warned: dict[Any, Any] = {}
 
@@ -116,7 +114,7 @@ def fallback(application: Application) -> Signature:
     return Signature(application, None, result, view=False)
 
 
-def announce(trace: Trace, signature: Signature, flags: int) -> Fallback:
+def announce(trace: Recording, signature: Signature, flags: int) -> Fallback:
     """The step for one use of the fallback. It warns if a transform has to pass through it."""
     op, line = signature.application.op, user_line()
     if flags & (trace.reverse | trace.forward | trace.mapping):

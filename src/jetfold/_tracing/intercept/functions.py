@@ -12,10 +12,10 @@ from jetfold._lowerings.registry import DECOMPOSITIONS, LOWERINGS, REPLACEMENTS
 from jetfold._tracing import grad_modes, sparse, tape
 from jetfold._tracing.aliasing import storage, to_python
 from jetfold._tracing.aliasing.mutation import rebind
-from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.intercept import subscripts
 from jetfold._tracing.loops.operators import cond, scan, while_loop
 from jetfold._tracing.placeholder import Placeholder, placeholder
+from jetfold._tracing.references import Ref
 from jetfold._tracing.subclasses import intercepts_calls
 from jetfold._tracing.trace import Trace
 from jetfold._tracing.user_rules import autograd, hooks
@@ -116,8 +116,8 @@ def _add_operator(name: str, patterns: dict[int, object]) -> None:
     ops = {kind: patterns.get(4 + _DIGITS[kind]) for kind in (Placeholder, int, float)}
 
     def operator(x: Placeholder, other: Any) -> Any:
-        op, trace = ops.get(type(other)) if type(x) is Placeholder else None, x.ref.trace
-        if op is not None and _torch.records_plainly(trace) and not trace.loans:
+        op, trace = ops.get(type(other)) if type(x) is Placeholder else None, _torch.state.trace
+        if op is not None and _torch.records_plainly(x.ref.trace) and not trace.loans:
             result = trace.apply(op, (x, other), _NO_KEYWORDS)
             if result is not NotImplemented:
                 return result
@@ -146,7 +146,8 @@ def _set_data(trace: Trace, func: Callable[..., object], tensor: Tensor, new: Te
         meta = trace.ref(new).meta
         rebind(tensor, Ref(trace, value, tape.dense(meta.type, meta.strides)), ".data")
     elif not trace.exported:
-        trace.outside.replace_data(tensor, new)
+        what = "assigning to the .data of a tensor from outside"
+        trace.outside.replace_data(tensor, trace.value(new, what))
     elif alike:
         tensor.detach().copy_(new.detach())
     else:

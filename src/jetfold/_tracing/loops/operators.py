@@ -15,10 +15,10 @@ from jetfold import _torch
 from jetfold._errors import BatchedValueError, UnsupportedError, unsupported
 from jetfold._tracing import tape
 from jetfold._tracing.aliasing.captured import Fence
-from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.loops.branches import EXCUSED, Captured, Masked, Until
 from jetfold._tracing.loops.regions import Region, untiled
 from jetfold._tracing.placeholder import placeholder
+from jetfold._tracing.references import Ref
 from jetfold._tracing.subclasses import subclass_of, with_subclass
 from jetfold._tracing.trace import Trace
 

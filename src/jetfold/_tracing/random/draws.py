@@ -20,10 +20,11 @@ from jetfold._lowerings.random.dropout import dealt
 from jetfold._lowerings.random.gamma import reparameterised
 from jetfold._tracing.aliasing.mutation import assign
 from jetfold._tracing.batches import from_physical, stacked
+from jetfold._tracing.recording import Level
 from jetfold._tracing.replayable import Draw
 from jetfold._tracing.signature import Application, application_of, metas_of, normalised
 from jetfold._tracing.tape import Meta
-from jetfold._tracing.trace import Level, Trace
+from jetfold._tracing.trace import Trace
 
 aten = torch.ops.aten
 _TEMPLATED = (aten.bernoulli.p, aten.native_dropout.default)
@@ -69,7 +70,7 @@ def draw(trace: Trace, op: Any, args: Any, kwargs: dict[str, Any]) -> object:
         args = (args[0], *(_expanded(trace, x, args[0]) for x in args[1:]))
         parameters = [arg for arg in args[1:] if isinstance(arg, Tensor)]
 
-    application = application_of(trace, op, args, kwargs)
+    application = application_of(lambda x: trace.ref(x).meta, op, args, kwargs)
     sizes = tuple(level.size for level in levels)
     if trace.exported and parameters:
         result = _seeded(trace, application, tensors, levels)

@@ -13,7 +13,8 @@ from jetfold._errors import unsupported
 from jetfold._kernels.sparse import operators
 from jetfold._kernels.sparse.pattern import Indices, Shape, leading_rank, pattern_of, ravel, stacked
 from jetfold._products import sparse_autograd
-from jetfold._tracing.placeholder import Placeholder, escaped
+from jetfold._tracing.placeholder import Placeholder
+from jetfold._tracing.references import escaped
 
 LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 

@@ -23,8 +23,8 @@ import torch
 from torch import Tensor
 
 from jetfold._tracing import tape
-from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.placeholder import Placeholder, placeholder, stand_in
+from jetfold._tracing.references import Ref
 from jetfold._tracing.subclasses import Subclass, subclass_of
 from jetfold._tracing.tape import Entry, Input, Meta, Number, Retroactive, Staged
 from jetfold._tracing.trace import Trace

@@ -19,9 +19,9 @@ from jetfold._graph import Node, Type
 from jetfold._lowerings.registry import REPLACEMENTS
 from jetfold._tracing import tape
 from jetfold._tracing.aliasing.mutation import assign, write
-from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.batches import from_physical, physical
 from jetfold._tracing.placeholder import Placeholder, placeholder, stand_in
+from jetfold._tracing.references import Ref
 from jetfold._tracing.sparse.tensor import is_sparse, split
 from jetfold._tracing.sparse.trees import Packed
 from jetfold._tracing.subclasses import subclass_of, with_subclass
@@ -138,7 +138,7 @@ class FunctionCall(Step):
         rule = cls.vjp if _torch.defines(cls, "vjp") else cls.backward
         if _torch.is_once_differentiable(rule):
             fixed = saved if transposing else (*saved, *cts)
-            if any(isinstance(x, Placeholder) and x.ref.trace.varies(x) for x in fixed):
+            if any(isinstance(x, Placeholder) and _torch.state.trace.varies(x) for x in fixed):
                 what = f"a second derivative of {cls.__name__}, which is once_differentiable"
                 raise unsupported(what, "Write its backward with tensor operations.", self.line)
             rule = vars(rule)["__wrapped__"]

@@ -14,8 +14,8 @@ from torch import Tensor
 from jetfold import _torch
 from jetfold._errors import unsupported
 from jetfold._tracing import tape
-from jetfold._tracing.aliasing.views import Ref
 from jetfold._tracing.placeholder import Placeholder, placeholder
+from jetfold._tracing.references import Ref
 from jetfold._tracing.subclasses import Subclass, with_subclass
 from jetfold._tracing.trace import Trace
 from jetfold._tracing.user_rules.captures import Captures
