@@ -231,3 +231,20 @@ def test_jit_draws_again_for_each_step(without_inductor):
         return [f(torch.zeros(5, dtype=torch.float64)) for _ in range(4)]
 
     assert_close(run(jit(walk)), run(walk))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_many_tensors_of_different_shapes_are_no_loop(mode):
+    xs = [randn(1 + i % 7, 1 + i % 3) for i in range(200)]
+
+    def f(*xs):
+        total = torch.cat([x.flatten() for x in xs]).sin().sum()
+        return total * total.item()
+
+    total = sum(x.sin().sum() for x in xs)
+    with mode():
+        for _ in range(3):
+            found = jetfold.vjp(f, *xs)[1](torch.ones((), dtype=torch.float64))
+            assert_close(found, tuple(total * x.cos() for x in xs))
+        detached = jetfold.functionalize(lambda: [x.detach() for x in xs])()
+    assert_close(detached, xs)

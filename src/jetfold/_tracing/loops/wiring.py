@@ -14,7 +14,7 @@ operation in each step, but needs nothing from the loop, so it moves *before* it
 import enum
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeGuard
 
 import torch
@@ -344,4 +344,18 @@ def _can_stack(listing: Listing, stretch: Stretch) -> bool:
                     or not all(isinstance(listing.step_of(x), Input) for x in tensors)
                 ):
                     return False
+                if isinstance(step, Mark | UntrackedWrite) and not _are_alike(listing, tensors):
+                    return False
     return True
+
+
+def _are_alike(listing: Listing, values: Sequence[int]) -> bool:
+    """Whether values are known to have one type. A marker takes any, so its repeats prove none."""
+
+    def type_of(value: int) -> object:
+        step = listing.step_of(value)
+        if isinstance(step, Signature):
+            return step.metas[listing.part(value)].type
+        return step.meta.type if isinstance(step, Input) else value
+
+    return len(set(map(type_of, values))) <= 1
