@@ -64,12 +64,22 @@ SECTIONS = (
         "known plan needs, and is no peer. JAX and folx, which can be "
         "[faster than these peers](benchmarks.md#reading-the-figures), were not run.",
         {
-            "hessian": f"--model-filter pinn_hessian_tanh,navier_stokes {_OPERATORS} --jit "
-            "--num-iters 1",
+            "hessian": f"--model-filter pinn_hessian_tanh {_OPERATORS} --jit --num-iters 1",
+            "navier-stokes": "--model-filter navier_stokes --backward --jit "
+            "--backend-filter autograd,floor,jetfold --num-iters 1",
             "burgers": f"--model-filter burgers {_OPERATORS} --jit --num-iters 3",
             "laplacians": f"--model-filter laplacian,bilaplacian {_OPERATORS} --num-iters 1",
         },
         figure="operators.png",
+    ),
+    Section(
+        "High orders and many dimensions",
+        "The eighth derivative of a network, and a Fokker-Planck generator in 50 dimensions, "
+        "without `jit`.",
+        {
+            "orders": "--model-filter order_8,fokker_planck --backend-filter autograd,jetfold "
+            "--num-iters 1"
+        },
     ),
     Section(
         "Whole-batch code",
@@ -97,8 +107,9 @@ SECTIONS = (
         "`wav2letter`'s gain comes from one rewrite, which drops the taps of a convolution that "
         "meet only padding.",
         {
-            "large": "--model-filter resnet18,fcn_resnet,detr,wav2letter,deepspeech,transformer "
-            "--task-filter vjp,vhp --num-iters 1"
+            "large": "--model-filter resnet18,wav2letter,transformer --task-filter vjp,vhp "
+            "--num-iters 1",
+            "largest": "--model-filter fcn_resnet,detr,deepspeech --task-filter vjp --num-iters 1",
         },
     ),
     Section(
@@ -115,7 +126,7 @@ SECTIONS = (
     Section(
         "Recording on every call",
         "Programs of many small operations, which jetfold records on each call without `jit`.",
-        {"retracing": "--model-filter retracing --num-iters 3"},
+        {"retracing": "--model-filter log_density,per_sample_cnn,unrolled_3k --num-iters 3"},
     ),
     Section(
         "Products",
