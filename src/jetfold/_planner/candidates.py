@@ -96,7 +96,7 @@ def _surcharge(node: Node) -> float:
     if node.op is not p.CONTRACT:
         return 0
     left, right, out = map(set, node.params["labels"])
-    sizes = p.label_sizes(*node.args, *node.params["labels"][:2])
+    sizes = p.label_sizes(node.args[0], node.args[1], *node.params["labels"][:2])
     sides = (left - right, right - left, left - out)
     thinnest = min(math.prod(typical(sizes[label]) for label in side) for side in sides)
     if thinnest == 1 or not left & right & out:  # those wait for memory, which is counted

@@ -77,7 +77,7 @@ def combined(x: Node, rows: Rows, axis: int = 0) -> Node:
 
 def _common_part(rows: Rows) -> dict[int, float]:
     """A sum that all rows with several terms hold, each with one more term. So it is for the
-    products of a power of the Laplacian, whose rows are xᵢᵢ + c Σ xⱼⱼ. The sum is then made once."""
+    products of a bilaplacian, whose rows are xᵢᵢ + c Σ xⱼⱼ. The sum is then made once."""
     long = [row for row in rows if len(row) > 1]
     if len(long) < 3 or any(row.keys() != long[0].keys() for row in long):
         return {}
