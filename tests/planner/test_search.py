@@ -238,3 +238,12 @@ def test_a_training_step_is_planned_with_its_backward_pass():
     assert "plan: Taylor" in report and "with a backward pass" in report
     with torch.no_grad():
         assert "with a backward pass" not in str(jetfold.explain(vmap(hessian(net)), x))
+
+
+def test_an_evaluation_does_not_decide_the_plan_of_a_later_training_step():
+    net, x = mlp([3, 128, 128, 128, 4], dtype=torch.float32), torch.randn(2048, 3)
+    with torch.no_grad(), Kernels() as evaluation:
+        jetfold.functionalize(vmap(hessian(net)))(x)
+    with Kernels() as step:
+        jetfold.functionalize(vmap(hessian(net)))(x)
+    assert evaluation.calls["bmm"] > step.calls["bmm"] == 0

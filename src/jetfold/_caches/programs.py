@@ -14,7 +14,7 @@ from jetfold import _collector, _torch
 from jetfold._caches.sizes import Constants, General, generalise, planning
 from jetfold._config import config
 from jetfold._runtime.executable import Call, Compiler
-from jetfold._runtime.program import Program, compile_graph
+from jetfold._runtime.program import Program, compile_graph, trains
 from jetfold._tracing.session import Session, protected
 from jetfold._tracing.tape import Job, Sizes, build
 from jetfold._tracing.trace import Trace
@@ -152,10 +152,15 @@ _clock = itertools.count()
 _lock = threading.RLock()
 
 
+def _key(outline: object, job: Job, compiler: Compiler | None) -> _Key:
+    """A training step may get another plan than a call with no backward pass."""
+    return _Key(outline, _torch.is_faking(), compiler, trains(job.tensors))
+
+
 def prepared(job: Job, compiler: Compiler | None = None) -> Prepared:
     """Find a job's program, or plan it. The result does not hold the job's tensors."""
     outline, sizes = job.tape.outline()
-    key = _Key(outline, _torch.is_faking(), compiler)
+    key = _key(outline, job, compiler)
     with _lock:
         family = _families.get(key) or _Family()
         entry, values = family.find(job, sizes) or family.add(job, sizes, compiler)
@@ -185,7 +190,7 @@ def held_program(job: Job, compiler: Compiler | None = None) -> Program | None:
     """What `prepared` would find. The cache does not change."""
     outline, sizes = job.tape.outline()
     with _lock:
-        family = _families.get(_Key(outline, _torch.is_faking(), compiler))
+        family = _families.get(_key(outline, job, compiler))
         found = family and family.find(job, sizes)
         return found[0].program if found else None
 
