@@ -22,7 +22,7 @@ from jetfold._runtime.capture import as_aten
 from jetfold._runtime.executable import Call, Compiler, Executable
 from jetfold._runtime.forward_pass import ForwardPass
 from jetfold._runtime.groups import groups, touched_by_kinks
-from jetfold._runtime.limits import Limits, Runnable, tracked
+from jetfold._runtime.limits import Limits, tracked
 from jetfold._runtime.recolouring import Recolouring
 from jetfold._runtime.variants import Variants
 from jetfold._schedule.order import nbytes
@@ -79,14 +79,13 @@ def planned(
     program.build_literal = functools.cache(
         lambda: Program(Graph(staged.inputs, as_written(unrolled(staged.outputs))), touched)
     )
-    general = program.general = functools.cache(lambda: _compiled(staged, (), compiler))
+    program.general = functools.cache(lambda: _compiled(staged, (), compiler))
     positions = [staged.inputs.index(node) for node in found.assumed]
     program.assumed = {i: tensors[i].clone() for i in positions}
     if positions and is_coloured(best.outputs):
         at_once = compiler is None and found.candidates[1].cost - best.cost > _COST_OF_A_PLAN
         build = functools.partial(_compiled, staged, compiler=compiler)
-        recolouring = Recolouring(positions, build, general, at_once)
-        program.general = lambda: recolouring
+        program.recolouring = Recolouring(positions, build, program.general, at_once)
     return program
 
 
@@ -109,7 +108,9 @@ class Program:
         self.graph, self.compiler = Graph(graph.inputs, outputs), compiler
         self.touched = touched or [frozenset()] * len(graph.outputs)
         self.build_literal: Callable[[], Program] = lambda: self
-        self.general: Callable[[], Runnable] = lambda: self
+        self.general: Callable[[], Program] = lambda: self
+        self.recolouring: Recolouring | None = None
+        """It stands in for `general()` where the plan is a colouring."""
         self.limits: Limits[Program] | None = None
         """If the graph has a norm or a spectrum, this picks the program that each call runs."""
         self.checked = False
@@ -167,10 +168,10 @@ class Program:
         if self.assumed:
             pairs = [(tensors[i], value) for i, value in self.assumed.items()]
             if self._disproved or not config.check_finite or any(x.requires_grad for x, _ in pairs):
-                return self.general()(tensors, call)
+                return (self.recolouring or self.general())(tensors, call)
             if not self._checks_afterwards:
                 if not checks.read((), pairs)[1]:
-                    return self.general()(tensors, call)
+                    return (self.recolouring or self.general())(tensors, call)
                 pairs = []
         wanted: tuple[int, ...] = ()
         if torch.is_grad_enabled():
@@ -186,7 +187,7 @@ class Program:
             finite, as_assumed, verdicts = checks.read(results if checked else (), pairs, verdicts)
             if not as_assumed:
                 self._disproved = True
-                return self.general()(tensors, call)
+                return (self.recolouring or self.general())(tensors, call)
             if not finite:
                 return self.literal()(tensors, call)
             for i, verdict in zip(self._verdicts, verdicts, strict=True):
