@@ -17,6 +17,7 @@ from jetfold._graph.show import show
 from jetfold._graph.verify import InvalidGraph, verify
 
 PASSES = {
+    "map_rows": "turn derivatives of a whole batch into those of one point, under a `vmap`",
     "expand_all": "carry out each transform, by the method that the planner gave it",
     "drop_variables": "merge what only the variables kept apart",
     "reassociate": "regroup products, so that per-sample gradients stay factored",

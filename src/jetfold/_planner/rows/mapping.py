@@ -21,6 +21,7 @@ from jetfold._graph import (
     ancestors,
     between,
     carry_over,
+    graph_pass,
     rewrite,
     substitute,
     typical,
@@ -50,6 +51,7 @@ def map_derivatives(outputs: Nodes) -> Mapped:
     return Mapped(results if changed else None, chain_rule.singular, list(dict.fromkeys(notes)))
 
 
+@graph_pass()
 def map_rows(outputs: Nodes, chain_rule: ChainRule, notes: list[str]) -> list[Node]:
     left: set[Node] = set()
     samples = [node for node in ancestors(outputs) if node.op is ELEMENT]
