@@ -118,6 +118,21 @@ def test_sizes_become_symbols_under_any_transform(transform, plans):
     assert len(plans()) == 3, plans()
 
 
+KERNELS = {
+    "solve": lambda x: torch.linalg.solve(x @ x.T + torch.eye(len(x)), x).sin().sum(),
+    "cholesky": lambda x: torch.linalg.cholesky(x @ x.T + torch.eye(len(x))).sin().sum(),
+    "pdist": lambda x: torch.pdist(x).cos().sum(),
+    "fft": lambda x: torch.fft.fft(x, dim=0).real.sin().sum(),
+}
+
+
+@pytest.mark.parametrize("f", **names(KERNELS))
+def test_a_heavy_kernels_cost_and_shape_fix_no_size(f, plans):
+    for x in (randn(n, 3) for n in (5, 7, 9, 12, 6, 20)):
+        assert_close(jetfold.grad(f)(x), by_autograd(f, x.clone()))
+    assert len(plans()) == 3, plans()
+
+
 def test_a_pullback_that_is_trained_through_is_planned_once_too(plans):
     def step(F, x):
         w = WEIGHT.clone().requires_grad_()

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Primitive, Shape, Type, axis_rules
+from jetfold._graph import Node, Nodes, Primitive, Shape, Type, axis_rules, typical
 from jetfold._lowerings.registry import Kernel
 
 
@@ -81,7 +81,9 @@ def _batch(node: Node, args: Nodes, mapped: Sequence[bool], size: int) -> Node:
 
 def cubic(factor: float) -> Callable[[Node], int]:
     """The cost of `factor` n³ operations for each matrix of the first argument."""
-    return lambda node: node.args[0].size * math.ceil(factor * min(node.args[0].shape[-2:]))
+    return lambda node: (
+        node.args[0].size * math.ceil(factor * min(map(typical, node.args[0].shape[-2:])))
+    )
 
 
 def matrix_primitive(

@@ -31,7 +31,8 @@ _UNSCALED, _BY_ROOT, _BY_SIZE = range(3)
 
 def _flops(node: Node) -> int:
     signal = max(node, node.args[0], key=lambda x: typical(x.size))
-    return 5 * signal.size * math.prod(signal.shape[a] for a in node.params["dim"]).bit_length()
+    length = typical(math.prod(signal.shape[a] for a in node.params["dim"]))
+    return 5 * signal.size * length.bit_length()
 
 
 def _transform(

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._autodiff.fused import fused, vjp_of
-from jetfold._graph import Fates, Node, Primitive, Tangents, axis_rules
+from jetfold._graph import Fates, Node, Primitive, Shape, Tangents, axis_rules
 from jetfold._limits.squares import KINKS, Kink, whole
 from jetfold._lowerings.movement.factories import FACTORY
 from jetfold._lowerings.promotion import widened
 from jetfold._lowerings.reductions.extrema import amax, amin
 from jetfold._lowerings.reductions.reductions import LENGTH
-from jetfold._lowerings.registry import Computed, aten, lowering
+from jetfold._lowerings.registry import Computed, aten, given_shapes, lowering
 from jetfold._targets import target_of
 
 _FEW_COORDINATES = 8
@@ -208,8 +208,12 @@ def _euclidean_dist(x: Node, y: Node) -> Node:
 
 @lowering(aten.pdist, aten._pdist_forward)
 def _pdist(x: Node, power: float) -> Node:
-    count, op = x.shape[0], aten.triu_indices.default
-    shape = (2, count * (count - 1) // 2)
+    return _pdist_of([(x.shape[0] * (x.shape[0] - 1) // 2,)], x, power)
+
+
+@given_shapes(aten.pdist, aten._pdist_forward)
+def _pdist_of(shapes: Sequence[Shape], x: Node, power: float) -> Node:
+    count, op, shape = x.shape[0], aten.triu_indices.default, (2, *shapes[0])
     pairs = FACTORY(op=op, args=(count, count, 1), shape=shape, dtype=torch.int64, device=x.device)
     first, second = p.unbind(pairs)
     if x.shape[1] <= _FEW_COORDINATES:
