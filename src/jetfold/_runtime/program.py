@@ -154,7 +154,7 @@ class Program:
         """A program that reads no values. It is not kept, since it may hold fake tensors."""
         wanted = tracked(tensors)
         with _torch.Suspended():
-            program = self.limits.exact(wanted, 1, ()) if self.limits else self
+            program = self if self.limits is None else self.limits.exact(wanted, 1, ())
             program = program.general() if program.assumed else program
             program = program.literal() if program.checked else program
         return Program(program.graph, program.touched, as_aten)

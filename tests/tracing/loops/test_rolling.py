@@ -248,3 +248,17 @@ def test_many_tensors_of_different_shapes_are_no_loop(mode):
             assert_close(found, tuple(total * x.cos() for x in xs))
         detached = jetfold.functionalize(lambda: [x.detach() for x in xs])()
     assert_close(detached, xs)
+
+
+def test_a_loop_that_starts_from_a_real_tensor_keeps_its_first_step(planned):
+    start = randn(2)
+
+    def f(forces):
+        x = start
+        for force in forces:
+            x = x - 0.1 * (x * (x + force).sin())
+        return x.sum()
+
+    forces = randn(100)
+    assert_close(grad(f)(forces), functional.jacobian(f, forces))
+    assert [loop.length for loop in loops_of(planned[0])] == [100]

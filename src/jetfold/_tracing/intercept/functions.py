@@ -113,6 +113,9 @@ def find_short_cuts() -> None:
 def _add_operator(name: str, patterns: dict[int, object]) -> None:
     """An operator of a placeholder skips the function mode too, if ours is the only one."""
     inherited = getattr(Placeholder, name)
+    # Python gives `tensor + placeholder` to the subclass first. Swapping the operands there would
+    # make the first step of a loop differ from the others.
+    direct = getattr(Tensor, f"__{name[3:]}") if name.startswith("__r") else None
     ops = {kind: patterns.get(4 + _DIGITS[kind]) for kind in (Placeholder, int, float)}
 
     def operator(x: Placeholder, other: Any) -> Any:
@@ -121,6 +124,8 @@ def _add_operator(name: str, patterns: dict[int, object]) -> None:
             result = trace.apply(op, (x, other), _NO_KEYWORDS)
             if result is not NotImplemented:
                 return result
+        if direct is not None and type(other) in (Tensor, nn.Parameter):
+            return direct(other, x)
         return inherited(x, other)
 
     setattr(Placeholder, name, operator)
