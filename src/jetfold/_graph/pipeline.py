@@ -20,6 +20,7 @@ PASSES = {
     "map_rows": "turn derivatives of a whole batch into those of one point, under a `vmap`",
     "expand_all": "carry out each transform, by the method that the planner gave it",
     "drop_variables": "merge what only the variables kept apart",
+    "use_particles": "carry only a particle's own tangents, and multiply repeated rows once",
     "reassociate": "regroup products, so that per-sample gradients stay factored",
     "sink_into_loops": "move the work after a mapped axis into its loop",
     "drop_markers": "forget `detach` and its kin, once no derivative is left to take",
