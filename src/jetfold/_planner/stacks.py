@@ -19,8 +19,6 @@ Rows = Sequence[Mapping[int, float]]
 
 _SHORT = 16
 _SMALL_IDENTITY = 256
-_SMALL_MATRIX = 4096
-"""Entries. One product with it beats the several passes that rows of different lengths take."""
 
 
 def rows_of(x: Node, indices: Sequence[int], axis: int = 0) -> Node:
@@ -58,8 +56,7 @@ def combined(x: Node, rows: Rows, axis: int = 0) -> Node:
         ]
         shared = scaled(combined(x, [common], axis), [float(len(row) > 1) for row in rows], axis)
         return combined(x, own, axis) + shared
-    uneven = len({len(row) for row in rows if row}) > 1 and len(rows) * size <= _SMALL_MATRIX
-    if uneven or (1 < len(rows) < terms and 2 * terms > len(rows) * size):
+    if 1 < len(rows) < terms and 2 * terms > len(rows) * size:
         rest = list(range(x.ndim))
         out = ["row" if label == axis else label for label in rest]
         return p.contract(as_matrix(rows, size, x.type), ["row", axis], x, rest, out)
