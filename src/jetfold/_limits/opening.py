@@ -30,7 +30,7 @@ def opened(outputs: Nodes, sources: Nodes) -> list[Node]:
         if not has_rolled_loops(parts):
             return None
         body = node.params["body"]
-        results = unrolled(parts[: len(body.following) + len(body.stacked)])
+        results = unrolled(parts[: len(body.following) + len(body.stacked)], with_limits=False)
         return substitute(results, dict(zip(leaves, args, strict=True)))
 
     return rewrite(outputs, rule) if readers else list(outputs)

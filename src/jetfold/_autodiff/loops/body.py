@@ -66,10 +66,11 @@ class Body:
     """This step's rows of the stacks that the loop gives."""
     summed: Nodes = ()
     """This step's terms of the sums that the loop gives."""
-    written: Callable[[], Body] | None = dataclasses.field(default=None, kw_only=True)
+    written: Callable[[bool], Body] | None = dataclasses.field(default=None, kw_only=True)
     """For a Python loop that was rolled, the step with its derivatives as the user wrote them.
 
-    That reads the first of this one's `shared`.
+    That reads the first of this one's `shared`. The argument says whether it is to take the limits
+    at singular points that the derivatives around the loop need.
     """
     _derived: dict[Hashable, object] = dataclasses.field(default_factory=dict, init=False)
 

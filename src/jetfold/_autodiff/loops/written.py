@@ -21,14 +21,17 @@ def has_rolled_loops(staged: Nodes) -> bool:
     return any(_rolled_body(node) for node in ancestors(staged))
 
 
-def unrolled(staged: Nodes) -> list[Node]:
-    """The graph's transforms must still be staged, so that they meet each step by itself."""
+def unrolled(staged: Nodes, with_limits: bool = True) -> list[Node]:
+    """The graph's transforms must still be staged, so that they meet each step by itself.
+
+    A limit is a term that is added, so a caller that takes the limits itself must not get them too.
+    """
 
     def rule(node: Node, args: list[Node]) -> list[Node] | None:
         if (body := _rolled_body(node)) is None or body.written is None:
             return None
         if "recipe" in node.params:
-            return repeat(Steps(body.written(), unrolled=True), args[0], args[1:])
-        return unroll(body.written(), args, node.params["length"])
+            return repeat(Steps(body.written(with_limits), unrolled=True), args[0], args[1:])
+        return unroll(body.written(with_limits), args, node.params["length"])
 
     return rewrite(staged, rule)

@@ -75,7 +75,9 @@ class Region:
                 tensors.append(x)
         line = source.line
         staged = build(Tape((*heads, *self.entries), self.outputs), numbers)
-        outputs = unrolled(staged.outputs) if planning == "as written" else staged.outputs
+        outputs = staged.outputs
+        if planning == "as written":
+            outputs = unrolled(outputs, with_limits=False)
         if has_singular_points(outputs):
             tracked = [x for x in staged.inputs if x.inexact and later]
             outputs = take_limits(outputs, tracked, later).outputs

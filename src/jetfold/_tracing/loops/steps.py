@@ -45,14 +45,16 @@ class Loop(Step):
         given = [*map(local, first), *rows, *map(local, shared)]
         carries, slices, others = map(tensors_of, split(given, self.carries, len(self.numeric)))
 
-        def step(planning: Planning, written: Callable[[], Body] | None = None) -> Body:
-            outputs = self.region.lower(given, planning, later=LATER_DERIVATIVES)
+        def step(
+            planning: Planning, with_limits: bool, written: Callable[[bool], Body] | None = None
+        ) -> Body:
+            outputs = self.region.lower(given, planning, LATER_DERIVATIVES * with_limits)
             # A value that is read only after the last step is a carry that no step reads.
             lasts = [leaf(y.type) for y in outputs[self.carries : self.finals]]
             finals, rows = split(outputs, self.finals)
             return Body([*carries, *lasts], slices, others, finals, rows, written=written)
 
-        body = step("best", functools.cache(lambda: step("as written")))
+        body = step("best", True, functools.cache(functools.partial(step, "as written")))
         args = [*tensors_of(first), *(p.zeros(x.type) for x in body.carries[self.carries :])]
         args += [*tensors_of(stacks), *tensors_of(shared)]
         if isinstance(length, Node):
