@@ -238,6 +238,17 @@ def test_a_deep_network_of_equal_layers_keeps_its_rows_apart():
     assert "plan: by rows" in str(report)
 
 
+def test_a_diagonal_that_index_lists_pick_gets_the_taylor_pass():
+    net = mlp([3, 128, 128, 128, 1])
+
+    def loss(x):
+        first = d(net(x), x)
+        second = torch.cat([d(first[:, [i]], x) for i in range(3)], 1)
+        return second[:, [0, 4, 8]].sum(1).square().mean()
+
+    assert "plan: by rows, Taylor" in str(jetfold.explain(loss, randn(4000, 3).requires_grad_()))
+
+
 def test_a_result_that_only_reverse_mode_keeps_finite(check):
     net, x = mlp([2, 9, 1]), randn(20, 2).requires_grad_()
     level = net(x).median().item() + 1e-3

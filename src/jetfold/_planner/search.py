@@ -150,9 +150,16 @@ def _forms_assuming(
         return forms, []
     general = _forms(outputs, Constants({}))
 
-    def least(found: Sequence[_Form]) -> float:
-        totals = (sum(c.methods[0].vectors for c in form.choices) for form in found)
-        return min(totals, default=float("inf"))
+    def least(found: Sequence[_Form]) -> tuple[float, int]:
+        """Methods with equally few vectors differ in cost, so a wider choice of them is a gain."""
+        totals = (
+            (
+                sum(c.methods[0].vectors for c in form.choices),
+                -sum(x.vectors <= c.methods[0].vectors for c in form.choices for x in c.methods),
+            )
+            for form in found
+        )
+        return min(totals, default=(float("inf"), 0))
 
     return (forms, list(assuming.read)) if least(forms) < least(general) else (general, [])
 
