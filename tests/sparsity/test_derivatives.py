@@ -100,7 +100,7 @@ def run_coloured(g, x):
     given = dict(zip(staged.inputs, job.tensors, strict=True))
     found = planning.colour_jacobians(staged.outputs, given, 1e9)
     outputs = as_written(staged.outputs if found is None else found.outputs)
-    return Program(Graph(staged.inputs, outputs))(job.tensors, Call())[0]
+    return Program(Graph(staged.inputs, outputs))(job.tensors, Call())[-1]  # checks come first
 
 
 def rates(u):
