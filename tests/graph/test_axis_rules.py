@@ -22,7 +22,8 @@ KEEP_NO_AXIS = {
     # They run only outside `vmap`.
     *("recurrent_layer", "recurrent_layer_backward"),
     # They stand for a transform, a loop or a kernel, and not for a function of their arguments.
-    *("part", "element", "mapped", "push", "pull", "jacobian", "hessian", "loop", "affine"),
+    *("part", "element", "mapped", "push", "pull", "jacobian", "loop", "affine"),
+    *("derivative", "along", "operators"),
     *("call", "scan", "repeat", "until", "impure_scan", "impure_repeat", "impure_until"),
     "row_derivative",
 }

@@ -7,6 +7,7 @@ import pytest
 import torch
 from products.observe import Observer
 from products.patterns import LAYOUTS, densify, on_mask, random_mask, random_sparse
+from replaying import recordings
 from torch.testing import assert_close
 
 import jetfold
@@ -326,12 +327,12 @@ def test_jit_reads_sparse_tensors_afresh(layout):
     masks, (first, second) = zip(
         *(random_sparse((M, N), NNZ, layout, seed=seed) for seed in range(2)), strict=True
     )
-    x, holder, calls = randn(N, K), {"matrix": first.clone()}, []
-    product = lambda matrix, x: (calls.append(1), matrix @ x)[1]
-    by_argument = jetfold.jit(product)
+    x, holder = randn(N, K), {"matrix": first.clone()}
+    by_argument = jetfold.jit(lambda matrix, x: matrix @ x)
     by_closure = jetfold.jit(lambda x: holder["matrix"] @ x)
-    for matrix in first, second:
-        assert_close(by_argument(matrix, x), matrix @ x)
+    with recordings() as calls:
+        for matrix in first, second:
+            assert_close(by_argument(matrix, x), matrix @ x)
     assert len(calls) == 1
     assert_close(by_closure(x), first @ x)
     holder["matrix"].copy_(second)

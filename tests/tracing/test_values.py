@@ -76,6 +76,14 @@ def test_a_function_that_reads_values(f):
     check(f, mapped=False)
 
 
+def test_an_empty_tensor_that_python_reads_holds_what_the_program_will_find():
+    def f(x):
+        del [torch.Tensor.numpy(torch.full_like(x, 7.0).detach())][0]  # leaves memory to reuse
+        return x.sum() * (1 + torch.empty_like(x).abs().sum().item())
+
+    assert jetfold.grad(f)(torch.ones(64)).tolist() == [1] * 64
+
+
 def test_a_branch_on_an_inner_derivative():
     def newton(a):
         x, residual = a, lambda t: t * t - a

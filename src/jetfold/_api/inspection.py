@@ -8,7 +8,7 @@ from torch import Tensor
 from jetfold import _torch
 from jetfold._api.arguments import Function
 from jetfold._caches.programs import new_trace, run_only
-from jetfold._caches.replay.table import traced_call
+from jetfold._caches.replay.record import traced_call
 from jetfold._errors import unsupported
 from jetfold._graph import Graph, ancestors
 from jetfold._tracing import sparse

@@ -7,7 +7,8 @@ from typing import Any
 from jetfold import _torch
 from jetfold._api.arguments import Function, wraps
 from jetfold._backends.inductor.compile import compile_with_inductor
-from jetfold._caches.replay.table import Replays, record
+from jetfold._caches.replay.record import record
+from jetfold._caches.replay.table import Replays
 
 
 class Jitted:

@@ -334,6 +334,8 @@ class Signature(Step):
         if self.view and operands[0].stride() != self.application.operands[0].strides:
             operands = [operands[0].contiguous()]  # any `view` of a contiguous tensor exists
         result = self._kernel(operands)
+        if self.factory and "empty" in str(self.application.op):
+            result.zero_()  # as in the program; a write of the bits that lay there would go unseen
         return (result,) if self.single else self.unpack(result)
 
     @functools.cached_property

@@ -272,7 +272,8 @@ def test_a_changed_attribute_is_noticed(kind):
         assert f(ONE) == item.value
 
 
-def test_changes_from_outside_are_noticed(tmp_path, monkeypatch):
+def test_changes_from_outside_are_noticed(tmp_path, monkeypatch, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     weights, nested, path = np.ones(2), {"a": {"b": [{"c": 1.0}]}}, tmp_path / "weight"
     extra, table = [torch.zeros(0)], {"scale": 1}
     lookup = functools.lru_cache(lambda: table["scale"])
@@ -291,8 +292,8 @@ def test_changes_from_outside_are_noticed(tmp_path, monkeypatch):
             "JETFOLD_TEST", "3"
         ),
         lambda: lookup(): lambda: (table.update(scale=2), lookup.cache_clear()),
-        lambda: torch.backends.mkldnn.enabled: lambda: monkeypatch.setattr(
-            torch.backends.mkldnn, "enabled", False
+        lambda: torch.get_float32_matmul_precision() == "high": lambda: (
+            torch.set_float32_matmul_precision("high")
         ),
     }
     for read, change in changes.items():
@@ -399,13 +400,19 @@ def test_a_result_that_the_function_keeps_is_the_same_object():
 
     def f(x):
         state["latest"] = x * 2
-        return state, state["latest"], x, x.view(1)
+        return state
 
     g = jit(f)
     for k in range(4):
-        kept, latest, same, view = g(x := k * ONE)
-        assert kept is state and latest is state["latest"] and same is x and latest == 2 * k
-        assert view.data_ptr() == x.data_ptr()
+        assert g(k * ONE) is state and state["latest"] == 2 * k
+
+
+def test_a_returned_argument_stays_in_the_graph_and_shares_no_memory_otherwise():
+    f = jit(lambda x, y: (x.square(), x, y, y.view(1)))
+    for _ in range(3):
+        square, x, *copies = f(3 * ONE.clone().requires_grad_(), y := ONE.clone())
+        assert torch.autograd.grad(square, x)[0] == 6
+        assert len({z.data_ptr() for z in (y, *copies)}) == 3
 
 
 def test_a_returned_function_has_the_tensors_of_its_own_call():

@@ -1,12 +1,9 @@
 """A function's replays, and the choice for each call: to replay, to watch, or only to record."""
 
-import gc
-import logging
 import sys
 import threading
-import time
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,29 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jetfold import _collector, _torch
-from jetfold._caches.programs import finish, new_trace
+from jetfold import _torch
 from jetfold._caches.replay import places
 from jetfold._caches.replay.purity import is_value
-from jetfold._caches.replay.reachable import UnvouchedError
+from jetfold._caches.replay.record import Function, Keywords, record
 from jetfold._caches.replay.replay import Replay, Stale
-from jetfold._caches.replay.watching import Watcher
 from jetfold._config import config
-from jetfold._errors import RetraceWarning, user_line
+from jetfold._errors import RetraceWarning
 from jetfold._runtime.executable import Compiler
-from jetfold._tracing.session import Session
-from jetfold._tracing.trace import Trace
 
-_log = logging.getLogger("jetfold.trace")
 _REPLAYS = 8
 """For each signature. Room for `train()` and `eval()`, say, which the arguments do not show."""
 _WARN_AT = 8
-_NEW_SIGNATURES = 4
+_NEW_SIGNATURES = 8
 """After so many recordings in a row, a signature is watched only once it has come back."""
 _LONGEST_PAUSE = 64
-
-Function = Callable[..., Any]
-Keywords = dict[str, Any]
 
 
 @dataclass
@@ -135,66 +124,3 @@ def _describe(item: object, depth: int = 4) -> Hashable:
         attributes = (places.attributes_of(item) or {}).values()
         parts = [x for x in attributes if isinstance(x, Tensor)]
     return type(item), *[_describe(x, depth - 1) for x in parts if depth]
-
-
-def traced_call(
-    trace: Trace, f: Function, args: tuple[Any, ...], kwargs: Keywords, watcher: Watcher | None
-) -> tuple[Session, Any]:
-    """Record a call on its real arguments. The result holds placeholders until the session ends.
-
-    Those then turn into tensors where they stand, so the result may be any object at all.
-    """
-    results: list[Any] = []
-
-    def body(trace: Trace) -> None:
-        if watcher is None:
-            results.append(f(*args, **kwargs))
-        else:
-            with watcher:
-                results.append(f(*args, **kwargs))
-        gc.collect(0)  # a placeholder in a dead cycle would count as a result, by chance
-
-    with _collector.paused():
-        return Session(trace, body), results.pop()
-
-
-def record(
-    f: Function,
-    args: tuple[Any, ...],
-    kwargs: Keywords,
-    compiler: Compiler,
-    cause: str,
-    keep: Callable[[Replay | str], None] | None = None,
-) -> Any:
-    """Run the function's Python, and then its compiled program.
-
-    With `keep` the call is watched, and that is given a replay, or the reason why there is none.
-    """
-    start, trace, watcher = time.perf_counter(), new_trace(replayable=True), None
-    if keep is not None:
-        name = "self" if hasattr(f, "__self__") else getattr(f, "__name__", type(f).__name__)
-        roots = {"args": (args, "args"), "kwargs": (kwargs, "kwargs"), "f": (f, name)}
-        watcher = Watcher(trace, roots)
-    modes = _torch.thread_modes()
-    session, result = traced_call(trace, f, args, kwargs, watcher)
-    if _torch.thread_modes() != modes:
-        session.notes.obstacle = "it leaves the grad mode, autocast or a default changed"
-    if _log.isEnabledFor(logging.INFO):
-        seconds = time.perf_counter() - start
-        _log.info("%s: recorded in %.3g s, because %s", user_line(), seconds, cause)
-    try:
-        if keep is not None and watcher is not None:
-            keep(session.notes.obstacle or _replay(session, watcher, result, compiler))
-    finally:
-        finish(session, compiler)
-    return result
-
-
-def _replay(session: Session, watcher: Watcher, result: object, compiler: Compiler) -> Replay | str:
-    try:
-        with _torch.Unobserved():
-            return Replay(session, watcher, result, compiler)
-    except UnvouchedError as error:
-        return str(error)
-    except RecursionError:
-        return "what it returns or stores is nested too deeply"
