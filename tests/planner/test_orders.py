@@ -114,10 +114,10 @@ OPERATORS = {
 @pytest.mark.parametrize("name", OPERATORS)
 def test_vectors_of_an_operator(name):
     inputs, vectors, operator = OPERATORS[name]
-    net, x = mlp([inputs, 2048, 2048, 1], dtype=torch.float32), torch.randn(500, inputs)
+    net, x = mlp([inputs, 4096, 4096, 1], dtype=torch.float32), torch.randn(500, inputs)
     with torch.no_grad():
         report = jetfold.explain(vmap(operator(lambda x: net(x)[0])), x)
-    assert vectors <= report.flops / (len(x) * 2 * 2048**2) < 1.05 * vectors
+    assert vectors <= report.flops / (len(x) * 2 * 4096**2) < 1.05 * vectors
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATORS if OPERATORS[name][0] < 4][:-3])

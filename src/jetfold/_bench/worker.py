@@ -22,6 +22,7 @@ from jetfold._bench.errors import describe
 from jetfold._bench.memory import PeakMeter
 from jetfold._bench.results import FAILED, OK, OUT_OF_MEMORY, OUTSIDE_KERNELS, Kernel
 from jetfold._bench.workload import JIT, Settings, synchronize
+from jetfold._runtime.autograd import PATIENCE
 
 SHORTEST_SAMPLE = 0.1  # seconds; a shorter call is repeated, to outweigh the change of turn
 _MOST_PROFILED_CALLS = 10  # a short call is averaged, but reading many events back is slow
@@ -71,8 +72,9 @@ class Session:
         if result_file is not None:
             torch.save(quantities(result), result_file)
         if self.backend == JIT:
-            del result  # once it is dropped without a backward pass, a leaner program is compiled
-            self.call()
+            del result
+            for _ in range(PATIENCE):  # calls without a backward pass then compile a leaner program
+                self.call()
             synchronize(self.settings.device)
         return seconds
 

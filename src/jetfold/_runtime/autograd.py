@@ -21,10 +21,13 @@ from jetfold._runtime.snapshot import Snapshot
 from jetfold._runtime.variants import Keep, Variant
 from jetfold._schedule import order
 from jetfold._targets import target_of
+from jetfold._targets.cost import flops
 
 _CHEAP_TO_KEEP = 4 << 20
 """Bytes. Up to this much is kept even for a backward pass that is not expected."""
-_PATIENCE = 3
+_DEAR = 16
+"""Floating-point operations for each byte of residuals, as in layers some hundreds wide."""
+PATIENCE = 3
 """So many calls in a row prepare for a backward pass, although none has followed yet."""
 
 
@@ -38,7 +41,7 @@ class Expectation:
 
     def __init__(self) -> None:
         self.calls = self._calls_at_last_backward = 0
-        self._patience = _PATIENCE
+        self._patience = PATIENCE
 
     def __bool__(self) -> bool:
         return self.calls - self._calls_at_last_backward < self._patience
@@ -98,7 +101,9 @@ class Bridge:
             return Keep.RESIDUALS
         if forward.tileable:
             tiles = target_of(forward.device).tiles
-            limit = 0 if call.chunk else min(limit // tiles.share, tiles.kept)
+            # Wide layers cost far more to compute again than to read back, so they may keep more.
+            is_dear = size > tiles.kept and flops(forward.nodes, call.weigh) > _DEAR * size
+            limit = 0 if call.chunk else min(limit // tiles.share, tiles.kept * (1 + is_dear))
         return Keep.RESIDUALS if size <= limit and self.expected else Keep.INPUTS
 
     def kept(self, keep: Keep) -> list[tuple[Node, ...]]:

@@ -165,6 +165,26 @@ def import_dynamo() -> None:
         import torch._dynamo  # noqa: F401
 
 
+def symbolic_integers(examples: Sequence[int]) -> tuple[Any, list[Any]]:
+    """A new mode of fake tensors, and one of its symbols, named t0 and so on, for each example."""
+    import_dynamo()
+    from torch._dynamo.source import LocalSource
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    shapes, integers = ShapeEnv(), []
+    for i, size in enumerate(examples):
+        source = LocalSource(f"t{i}")
+        symbol = shapes.create_symbol(size, source, DimDynamic.DYNAMIC)
+        integers.append(shapes.create_symintnode(symbol, hint=size, source=source))
+    return FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), integers
+
+
+def tracing_in(mode: Any) -> contextlib.AbstractContextManager[object]:
+    """A context in which Inductor takes its symbols from a mode of fake tensors."""
+    return torch._guards.tracing(torch._guards.TracingContext(mode))
+
+
 def _checked_header(description: str, build: Callable[[Path], str]) -> str:
     """The path of a precompiled header, which `build` makes in a folder or finds there."""
     with _headers_lock:

@@ -6,13 +6,13 @@ guards become a condition that is checked on each call.
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from jetfold._backends.inductor.private import Function, import_dynamo
+from jetfold._backends.inductor import private
+from jetfold._backends.inductor.private import Function
 from jetfold._graph import GuardError, Shape, Type, at_length
 
 _REACH, _SMALL = 32, 4096
@@ -24,18 +24,8 @@ class Inputs:
     """Fake tensors and symbolic integers. The last of `sizes` is also the mapped length."""
 
     def __init__(self, types: Sequence[Type], strides: Sequence[Shape], sizes: Sequence[int]):
-        import_dynamo()
-        from torch._dynamo.source import LocalSource
-        from torch._subclasses import FakeTensorMode
-        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-
-        self._shapes, self._examples = ShapeEnv(), sizes
-        self._mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
-        self.sizes: list[Any] = []
-        for i, size in enumerate(sizes):
-            source = LocalSource(f"t{i}")
-            symbol = self._shapes.create_symbol(size, source, DimDynamic.DYNAMIC)
-            self.sizes.append(self._shapes.create_symintnode(symbol, hint=size, source=source))
+        self._mode, self.sizes = private.symbolic_integers(sizes)
+        self._shapes, self._examples = self._mode.shape_env, sizes
         with self._mode:
             self.tensors = [
                 torch.empty_strided(
@@ -44,10 +34,8 @@ class Inputs:
                 for x, steps in zip(types, strides, strict=True)
             ]
 
-    @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        with torch._guards.tracing(torch._guards.TracingContext(self._mode)):
-            yield
+    def tracing(self) -> contextlib.AbstractContextManager[object]:
+        return private.tracing_in(self._mode)
 
     @property
     def has_fixed_a_size(self) -> bool:

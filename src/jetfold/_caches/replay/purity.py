@@ -4,6 +4,7 @@ A call is pure if its result and its effects depend only on its arguments. It ma
 or an array, since those are compared before and after the recording.
 """
 
+import abc
 import collections
 import contextvars
 import decimal
@@ -101,7 +102,7 @@ _STATELESS = (
     *(types.ClassMethodDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
     *(types.CodeType, types.GenericAlias, types.UnionType, types.NotImplementedType),
     *(type(threading.Lock()), type(threading.RLock()), re.Pattern, enum.Enum),
-    *(int, float, str, np.ufunc, type(np.sum)),
+    *(type(vars(abc.ABC)["_abc_impl"]), int, float, str, np.ufunc, type(np.sum)),
     type(collections.namedtuple("_", "field").field),  # type: ignore[attr-defined]
     *(torch.Generator, torch.jit.ScriptFunction, _torch.OpOverload, _torch.OpOverloadPacket),
 )
