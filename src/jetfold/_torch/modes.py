@@ -36,7 +36,7 @@ _AUTOGRAD_KEYS = (
 _AUTOCAST_KEYS = [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]
 
 
-def _key_set(keys: Any) -> Any:
+def _key_set(keys: Any) -> object:
     return functools.reduce(lambda a, b: a | b, map(_C.DispatchKeySet, keys))
 
 
@@ -106,7 +106,7 @@ def has_function_modes() -> bool:
     return bool(_count_functions())
 
 
-def records_plainly(trace: Any) -> bool:
+def records_plainly(trace: object) -> bool:
     """Whether this thread records `trace`, with no other function mode and no autocast."""
     return state.trace is trace and _count_functions() == 1 and not autocast_is_on()
 
@@ -118,7 +118,7 @@ class Recording:
     would import Dynamo, and cost more to enter than a small function does to record.
     """
 
-    def __init__(self, trace: Any, function_mode: Any, dispatch_mode: Any) -> None:
+    def __init__(self, trace: object, function_mode: object, dispatch_mode: object) -> None:
         self.trace, self.function_mode, self.dispatch_mode = trace, function_mode, dispatch_mode
 
     def __enter__(self) -> None:

@@ -63,7 +63,7 @@ class _Native(threading.local):
 _native = _Native()
 
 
-def _script_arguments(script: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+def _script_arguments(script: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     given = [script.owner, *args] if isinstance(script, _C.ScriptMethod) else list(args)
     for argument in script.schema.arguments[len(given) :]:
         if argument.name not in kwargs and not argument.has_default_value():
@@ -126,7 +126,7 @@ class Patches:
         self._users, self._lock = 0, threading.Lock()
 
     def _replacement(self, index: int) -> object:
-        def replacement(*args: Any, **kwargs: Any) -> Any:
+        def replacement(*args: object, **kwargs: object) -> object:
             in_rule = index < len(self.transforms) and state.stand_ins is not None
             if state.trace is not None or in_rule:
                 handler = (*self.transforms, *self._methods)[index]
@@ -136,32 +136,32 @@ class Patches:
 
         return staticmethod(replacement) if _PLACES[index][1] in _STATIC else replacement
 
-    def _interpret(self, script: Any, /, *args: object, **kwargs: object) -> Any:
+    def _interpret(self, script: Any, /, *args: object, **kwargs: object) -> object:
         if isinstance(script, _C.ScriptMethod) and _is_native(script.schema):
             return NotImplemented
         graph = script.inlined_graph  # a copy
         self.reroute(graph)
         return _interpret_graph(graph, _script_arguments(script, args, kwargs))
 
-    def _as_subclass(self, tensor: torch.Tensor, cls: type) -> Any:
+    def _as_subclass(self, tensor: torch.Tensor, cls: type) -> object:
         if tensor.layout is not torch.strided or not _can_be_traced(cls):
             return NotImplemented
         return self.subclass(tensor, cls)
 
     def _make_subclass(
         self, cls: type, data: torch.Tensor, require_grad: bool = False, **options: object
-    ) -> Any:
+    ) -> object:
         """This makes a new leaf, so PyTorch's own version is right for a real tensor."""
         if not (isinstance(data, Wrapper) and _can_be_traced(cls)):
             return NotImplemented
         return self.subclass(data.detach(), cls).requires_grad_(require_grad)
 
-    def _new(self, cls: type, /, *args: object, **kwargs: object) -> Any:
+    def _new(self, cls: type, /, *args: object, **kwargs: object) -> object:
         if cls is torch.Tensor or not _can_be_traced(cls):
             return NotImplemented
         return self.subclass(_C.TensorBase.__new__(torch.Tensor, *args, **kwargs), cls)
 
-    def _parameter(self, cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+    def _parameter(self, cls: type, data: Any = None, requires_grad: bool = True) -> object:
         """PyTorch only marks a traced tensor as a parameter, which would lose a subclass."""
         if cls is torch.nn.Parameter:
             return NotImplemented
@@ -176,7 +176,7 @@ class Patches:
             args, kwargs = bound.args, bound.kwargs
         return self.function(state.trace, cls, *args, **kwargs)
 
-    def _attribute(self, cls: Any, name: str) -> Any:
+    def _attribute(self, cls: type, name: str) -> object:
         """A native `apply` that was bound beforehand shows only by what it looks up on its class.
 
         It asks for `_backward_cls`, turns grad mode off, and calls `forward` and `setup_context`.
@@ -192,7 +192,9 @@ class Patches:
                 return lambda *_: None
         return type.__getattribute__(cls, name)
 
-    def _native_forward(self, cls: Any, tracked: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def _native_forward(
+        self, cls: type, tracked: bool, /, *args: object, **kwargs: object
+    ) -> object:
         takes_context = not defines(cls, "setup_context")
         with torch.set_grad_enabled(tracked), set_tangents(True):
             result = self.function(state.trace, cls, *args[takes_context:], **kwargs)
@@ -286,7 +288,7 @@ def _scatters_on_one_thread() -> Iterator[None]:
 
         return patched
 
-    def scatters(kernel: Any) -> bool:
+    def scatters(kernel: object) -> bool:
         nested = [nest.get_kernel() for nest in getattr(kernel, "inner", ())]
         inside = [*nested, *getattr(kernel, "kernels", ())]
         return getattr(kernel, "scatters", False) or any(map(scatters, inside))

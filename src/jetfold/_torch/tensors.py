@@ -36,7 +36,13 @@ class Wrapper(_Tensor):  # type: ignore[misc]
         raise NotImplementedError
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: object = None,
+    ) -> object:
         raise cls.refusal()
 
 

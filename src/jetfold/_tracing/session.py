@@ -22,7 +22,7 @@ from jetfold._tracing.trace import Trace, index_lowerings
 
 
 @functools.cache
-def _prepare() -> tuple[Any, Any]:
+def _prepare() -> tuple[Callable[[Trace], object], Callable[[Trace], object]]:
     """The two modes. The first trace loads them and the rules, so `import jetfold` stays quick."""
     from jetfold._tracing.intercept import dispatch, functions, scripts
     from jetfold._tracing.user_rules import custom
@@ -36,7 +36,7 @@ def _prepare() -> tuple[Any, Any]:
     return functions.Interceptor, dispatch.Recorder
 
 
-def flatten(tree: Any) -> tuple[list[Any], Any]:
+def flatten(tree: object) -> tuple[list[Any], Any]:
     """As `tree_flatten`, with a short cut for a lone tensor."""
     return ([tree], None) if isinstance(tree, Tensor) else _torch.tree_flatten(tree)
 
@@ -81,7 +81,7 @@ class Session:
                 torch.clear_autocast_cache()
             trace.release()
 
-    def _results(self, trace: Trace, tree: Any) -> list[int]:
+    def _results(self, trace: Trace, tree: object) -> list[int]:
         self.leaves, self.spec, _ = sparse.trees.spread(*flatten(tree))
         self.slots = [
             i
@@ -149,7 +149,7 @@ class Session:
         job = Job(tape, tensors, tuple(trace.numbers.values()), trace.size, trace.chunk, read)
         return job if trace.exported else rolled(job, bool(trace.values.computed), trace.lines)
 
-    def finish(self, results: Sequence[Tensor], targets: Sequence[Tensor]) -> Any:
+    def finish(self, results: Sequence[Tensor], targets: Sequence[Tensor]) -> object:
         leaves, remaining = list(self.leaves), iter(results)
         for i in self.slots:
             leaves[i] = subclasses.with_subclass(next(remaining), leaves[i])

@@ -44,12 +44,12 @@ def fill(template: Any, operands: Sequence[Any]) -> Any:
     return template
 
 
-def frozen(value: Any) -> Any:
+def frozen(value: object) -> object:
     return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
 
 
 @functools.cache
-def _defaults(op: Any) -> list[tuple[str, Any, bool]]:
+def _defaults(op: _torch.OpOverload) -> list[tuple[str, object, bool]]:
     return [(a.name, frozen(a.default_value), a.kwarg_only) for a in _torch.schema(op).arguments]
 
 
@@ -134,7 +134,7 @@ class Application(NamedTuple):
             return torch.empty(0, device=self.kwargs["device"]).device
         return next((device for device in devices if device != p.CPU), p.CPU)
 
-    def probe(self, result_size: int = 0) -> tuple[Any, list[Any]]:
+    def probe(self, result_size: int = 0) -> tuple[object, list[object]]:
         """PyTorch's result on zeros, and the zeros."""
         metas = [x for x in self.operands if isinstance(x, Meta)]
         size = result_size + sum(map(_extent, metas))
@@ -170,7 +170,7 @@ class Application(NamedTuple):
             with contextlib.suppress(NotImplementedError):  # only the device has this kernel
                 self.run(on_host)
 
-    def _probe(self, meta: bool) -> tuple[Any, list[Any]]:
+    def _probe(self, meta: bool) -> tuple[object, list[object]]:
         operands = [_zeros(x, meta) if isinstance(x, Meta) else x for x in self.operands]
         takes_device = any(
             name == "device" and by_keyword for name, _, by_keyword in _defaults(self.op)
@@ -189,14 +189,14 @@ def with_index(device: torch.device) -> torch.device:
 def application_of(
     meta_of: Callable[[torch.Tensor], Meta],
     op: Any,
-    args: Any,
+    args: Sequence[object],
     kwargs: Any,
     numbers: tuple[int, ...] = (),
 ) -> Application:
     """`numbers` are the positions where a Python number is an operand, as tensors are."""
     operands: list[Any] = []
 
-    def template(arg: Any, position: int = -1) -> Any:
+    def template(arg: object, position: int = -1) -> object:
         if isinstance(arg, list | tuple):
             return tuple(template(item) for item in arg)
         if isinstance(arg, torch.Tensor):
@@ -264,7 +264,7 @@ class Signature(Step):
         ]
         """The results that have no derivative."""
 
-    def pack(self, tensors: Sequence[Any]) -> Any:
+    def pack(self, tensors: Sequence[Any]) -> object:
         """Tensors in the structure of the operation's result."""
         if self.sequence is not None:
             return self.sequence(tensors)
@@ -305,7 +305,7 @@ class Signature(Step):
                 lowering = functools.partial(SHAPED[application.op], self.shapes)
         return self.conform(application.lower(lowering, operands))
 
-    def conform(self, result: Any) -> list[Node]:
+    def conform(self, result: object) -> list[Node]:
         nodes, shapes = self.unpack(result), self.shapes or [meta.shape for meta in self.metas]
         if [node.ndim for node in nodes] != list(map(len, shapes)) or not all(
             all(map(equate, node.shape, shape)) for node, shape in zip(nodes, shapes, strict=True)
@@ -347,10 +347,10 @@ class Signature(Step):
         return lambda given: kernel(*given, *rest, **kwargs)
 
 
-def metas_of(result: Any, device: torch.device) -> Any:
+def metas_of(result: object, device: torch.device) -> Any:
     """A probe's result with a `Meta` for each tensor."""
 
-    def describe(x: Any) -> Any:
+    def describe(x: object) -> object:
         if not isinstance(x, torch.Tensor):
             return x
         check_plain(x)

@@ -129,7 +129,7 @@ class Step:
         """The operands that `replay` takes."""
         return operands
 
-    def replay(self, operands: Sequence[Any]) -> Sequence[torch.Tensor] | None:
+    def replay(self, operands: Sequence[object]) -> Sequence[torch.Tensor] | None:
         """The results on real tensors, or `None` if that takes a compiled program."""
         return None
 

@@ -180,7 +180,7 @@ def compile_with_inductor(
     compute = Code(Graph(graph.inputs, first), [None] * len(graph.inputs), unit).function
     given, count = {x: leaf(x.type) for x in first}, len(examples)
 
-    def completed(*args: Any) -> list[Any]:
+    def completed(*args: object) -> list[Any]:
         tensors, sizes = args[:count], args[count:]
         return [*tensors, *compute(sizes[-1] if sizes else n, *tensors, sizes=sizes), *sizes]
 
@@ -259,7 +259,7 @@ class _Versions:
     """The codes of a graph with symbolic sizes. Each holds where Inductor's own guards do."""
 
     def __init__(
-        self, first: "_Compiled", make: Callable[[int, Sequence[Any]], "_Compiled | None"]
+        self, first: "_Compiled", make: Callable[[int, Sequence[object]], "_Compiled | None"]
     ) -> None:
         self.made: dict[int, _Compiled | None] = {0: first}
         self.make = make
@@ -356,7 +356,7 @@ class _Compiled:
     """Inductor may return one tensor for two equal results. The first call shows where it does."""
 
     def __init__(
-        self, function: Function, arranged: Callable[[Sequence[Any]], list[Any]], owned: int
+        self, function: Function, arranged: Callable[[Sequence[object]], list[object]], owned: int
     ) -> None:
         self.function, self.arranged, self.owned = function, arranged, owned
         self.shared: list[int] | None = None

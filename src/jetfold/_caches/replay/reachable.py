@@ -88,7 +88,7 @@ class Crawl:
     def add(self, item: object, path: Path) -> None:
         self._pending.append((item, path))
 
-    def enter(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+    def enter(self, code: types.CodeType, namespace: dict[str, object]) -> None:
         """Some code is about to run."""
         named, trusted = names_in(code), origin(namespace.get("__name__")) != "user"
         self._ran.add(code)
@@ -139,7 +139,7 @@ class Crawl:
     def _constant(self, item: object, subject: str, trusted: bool = False) -> Path:
         return Path(self.writer.constant(item), subject, trusted)
 
-    def _global(self, namespace: dict[str, Any], name: str, trusted: bool) -> None:
+    def _global(self, namespace: dict[str, object], name: str, trusted: bool) -> None:
         owner = self._constant(namespace, name, trusted)
         if name not in namespace:
             if not trusted:
@@ -152,7 +152,7 @@ class Crawl:
 
     # Objects
 
-    def _visit(self, item: Any, path: Path) -> None:
+    def _visit(self, item: object, path: Path) -> None:
         kind = type(item)
         if path.trusted and purity.is_users(item):  # such as a hook in a library's registry
             path = path._replace(trusted=False)
@@ -289,7 +289,7 @@ class Crawl:
         self.places.append(found)
         self.require(path, "contents(@) == {}", found.before[0][1])
 
-    def _sequence(self, sequence: Any, path: Path) -> None:
+    def _sequence(self, sequence: object, path: Path) -> None:
         found = places.sequence(sequence, path.expression, path.subject)
         self.places.append(found)
         items = [item for _, item in found.before]

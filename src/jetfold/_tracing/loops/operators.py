@@ -104,7 +104,7 @@ def _is_known(trace: Trace, test: object) -> bool:
     return not isinstance(test, Tensor) or trace.is_constant(test)
 
 
-def cond(trace: Trace, test: Any, if_true: Function, if_false: Function, operands: Any) -> Any:
+def cond(trace: Trace, test: Any, if_true: Function, if_false: Function, operands: Any) -> object:
     if _is_mapped(trace, test):
         return _both(trace, test, if_true, if_false, operands)
     if not _is_known(trace, test):
@@ -114,7 +114,9 @@ def cond(trace: Trace, test: Any, if_true: Function, if_false: Function, operand
     return (if_true if test else if_false)(*operands)
 
 
-def _both(trace: Trace, test: Tensor, if_true: Function, if_false: Function, operands: Any) -> Any:
+def _both(
+    trace: Trace, test: Tensor, if_true: Function, if_false: Function, operands: object
+) -> Any:
     taken = test.reshape(()).bool()
     ones, spec = _branch(trace, taken, if_true, operands)
     others, other_spec = _branch(trace, ~taken, if_false, operands)
@@ -133,8 +135,8 @@ def _both(trace: Trace, test: Tensor, if_true: Function, if_false: Function, ope
 
 
 def _branch(
-    trace: Trace, taken: Tensor, function: Function, operands: Any
-) -> tuple[list[Any], Any]:
+    trace: Trace, taken: Tensor, function: Function, operands: object
+) -> tuple[list[object], object]:
     test = trace.value_of(taken)
     mapping = trace.flags[test] & trace.mapping
     leaves, structure = _torch.tree_flatten(operands)
@@ -161,8 +163,8 @@ def _branch(
 
 
 def while_loop(
-    trace: Trace, test: Function, body: Function, state: Sequence[Any], shared: Sequence[Any]
-) -> tuple[Any, ...]:
+    trace: Trace, test: Function, body: Function, state: Sequence[object], shared: Sequence[object]
+) -> tuple[object, ...]:
     step: Function = lambda *xs: _next_state(body(*xs, *shared), xs)
     going: Function = lambda *xs: _verdict(test(*xs, *shared))
     state, may_defer = [x.clone() if isinstance(x, Tensor) else x for x in state], True
@@ -179,14 +181,14 @@ def while_loop(
         state = step(*state)
 
 
-def _verdict(verdict: Any) -> Any:
+def _verdict(verdict: object) -> object:
     is_scalar = isinstance(verdict, Tensor) and not verdict.ndim and verdict.dtype is torch.bool
     if not (is_scalar or isinstance(verdict, bool)):
         raise RuntimeError(f"cond_fn must return a boolean scalar tensor, but gave {verdict!r}")
     return verdict
 
 
-def _next_state(result: Any, state: Sequence[Any]) -> list[Any]:
+def _next_state(result: object, state: Sequence[object]) -> list[object]:
     leaves = _torch.tree_flatten(result)[0]
     kinds = [
         [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in xs]
@@ -201,7 +203,7 @@ def _next_state(result: Any, state: Sequence[Any]) -> list[Any]:
 
 
 def _until(
-    trace: Trace, running: Tensor, going: Function, step: Function, state: Sequence[Any]
+    trace: Trace, running: Tensor, going: Function, step: Function, state: Sequence[object]
 ) -> tuple[Tensor, ...]:
     """The body is recorded for any one step, as a mapped function is for any one sample."""
     if trace.exported:
@@ -239,7 +241,7 @@ def _until(
 
 def scan(
     trace: Trace, step: Function, state: Sequence[Any], stacks: Sequence[Tensor], shared: Any
-) -> tuple[Any, ...]:
+) -> tuple[object, ...]:
     """`step(*carries, *slices, *shared)` gives the next carry and the step's results, as trees."""
     rows = []
     for slices in zip(*(x.unbind() for x in stacks), strict=True):
