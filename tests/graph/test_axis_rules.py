@@ -93,7 +93,13 @@ def check_zeros(node, pairs, result_axis, whole):
 
 
 def samples_of(name):
-    """A GPU's attention takes the CPU's samples, less the results that its backward pass keeps."""
+    """A GPU's attention takes the CPU's samples, less the results that its backward pass keeps.
+
+    The forms that only Inductor is given take those of the primitives that they stand for.
+    """
+    if name == "stored" or name.startswith("unchecked_"):
+        usual = sampled()["neg" if name == "stored" else name.removeprefix("unchecked_")]
+        return [(PRIMITIVES[name](*x.args, **x.params), tensors) for x, tensors in usual]
     own = name.removeprefix("chosen_")
     if own == name:
         return sampled().get(name, ())

@@ -19,7 +19,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jetfold import _primitives as p
-from jetfold._graph import PART, Kept, Node, Shape, listed
+from jetfold._graph import PART, Kept, Node, Shape, listed, typical
 from jetfold._planner.uses.constants import Constants
 
 Array = npt.NDArray[Any]
@@ -217,7 +217,8 @@ class Tracker:
             return terms.scaled(constant if node.op is p.MUL else 1 / constant, shape)
         if not 1 < math.prod(shape) <= _LARGEST_SCALED:
             return None
-        own = [min(listed(size), shape[a]) for a, size in enumerate(factor.shape, -factor.ndim)]
+        # `shape` has taken the sizes of the axes that are listed, and a collapsed one needs none.
+        own = [min(typical(size), shape[a]) for a, size in enumerate(factor.shape, -factor.ndim)]
         return self._apart(terms.spread(shape), np.arange(math.prod(own)).reshape(own))
 
 
