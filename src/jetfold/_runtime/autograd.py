@@ -46,6 +46,11 @@ class Expectation:
     def __bool__(self) -> bool:
         return self.calls - self._calls_at_last_backward < self._patience
 
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether any call has had a backward pass."""
+        return self._calls_at_last_backward > 0
+
     def meet(self, call: int) -> None:
         """The backward pass of a call has come. Calls are counted from 0."""
         self._calls_at_last_backward = self.calls
@@ -102,7 +107,10 @@ class Bridge:
         if forward.tileable:
             tiles = target_of(forward.device).tiles
             # Wide layers cost far more to compute again than to read back, so they may keep more.
-            is_dear = size > tiles.kept and flops(forward.nodes, call.weigh) > _DEAR * size
+            # That waits for a first backward pass, unless changing over would cost a compilation.
+            is_trained = self.expected.is_confirmed or forward.compiler is not None
+            is_over = is_trained and size > tiles.kept
+            is_dear = is_over and flops(forward.nodes, call.weigh) > _DEAR * size
             limit = 0 if call.chunk else min(limit // tiles.share, tiles.kept * (1 + is_dear))
         return Keep.RESIDUALS if size <= limit and self.expected else Keep.INPUTS
 
