@@ -249,7 +249,8 @@ def test_a_thousand_sizes_leave_the_caches_flat(plans):
         gc.collect()
         return len(gc.get_objects()), len(signature_cache.known), len(tape._metas)
 
-    before, after = run(range(5, 305)), run(range(305, 1305))
+    # The first run must be long enough to push earlier tests' signatures out of the queue.
+    before, after = run(range(5, 1105)), run(range(1105, 2105))
     assert all(new - old < 50 for old, new in zip(before, after, strict=True)), (before, after)
     assert len(plans()) == 3
 
