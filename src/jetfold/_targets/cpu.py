@@ -21,6 +21,7 @@ def target() -> Target:
             grouped_channels_last=True,
             exact_column=1 << 15,  # the kernel adds in order, which then costs float32 a digit
             float64=True,
+            lenient_irfft=True,
             fused_dropout=False,
             log_sigmoid_buffer=True,
             lstsq_driver="gelsy",

@@ -38,6 +38,7 @@ def target(device: torch.device) -> Target:
             grouped_channels_last=False,
             exact_column=None,
             float64=True,
+            lenient_irfft=False,
             fused_dropout=True,
             log_sigmoid_buffer=False,
             lstsq_driver="gels",

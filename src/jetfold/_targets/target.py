@@ -55,6 +55,8 @@ class Kernels(NamedTuple):
     """Batch normalisation loses digits in a column longer than this. `None` means never."""
     float64: bool
     """A kernel may widen to float64 where float32 would cancel."""
+    lenient_irfft: bool
+    """A real inverse FFT ignores the part of a spectrum that is not Hermitian."""
     fused_dropout: bool
     """PyTorch draws a dropout mask inside one kernel, and not as a tensor of its own."""
     log_sigmoid_buffer: bool

@@ -24,6 +24,7 @@ from jetfold._lowerings.registry import (
     lowering,
     require,
 )
+from jetfold._targets import target_of
 
 _UNSCALED, _BY_ROOT, _BY_SIZE = range(3)
 """ATen's codes for what a transform is divided by."""
@@ -65,9 +66,8 @@ def _transpose_fft(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tange
 def _transpose_rfft(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
     x, axis = node.args[0], node.params["dim"][-1]
     size = x.shape[axis]
-    if x.device == p.CPU:
+    if target_of(x.device).kernels.lenient_irfft:
         return [IRFFT(cotangent / _multiplicity(node, axis, size), size=size, **node.params)]
-    # Other libraries' real inverses need not ignore the part of a spectrum that is not Hermitian.
     return [p.like(FFT(p.embed(cotangent, axis, 0, size), forward=False, **node.params), x)]
 
 
