@@ -33,8 +33,8 @@ def inspect_call(f: Function, args: tuple[object, ...]) -> Inspected:
     trace.lines = []
     own = _torch.tree_map(_alias, args)  # the function may switch their `requires_grad`
     session = traced_call(trace, f, own, {}, None)[0]
-    job, count = session.job, len(session.escaped)
-    values = job.tape.outputs[len(job.tape.outputs) - count :]
+    job = session.job
+    values = job.tape.outputs[session.outputs.escaped]
     kept = session.drop_unused()
     session.release_escaped(run_only(job, tuple(values[i] for i in kept)))
     job = _from_inputs(job)
@@ -57,7 +57,7 @@ def export_call(f: Function, args: tuple[object, ...]) -> Inspected:
     _check_outermost("make_fx")
     session, count = trace_call(f, args, new_trace(exported=True))
     job = session.job
-    split = len(job.tape.outputs) - len(session.escaped)
+    split = session.outputs.escaped.start
     session.release_escaped(run_only(job, job.tape.outputs[split:]))
     job = job._replace(tape=job.tape._replace(outputs=job.tape.outputs[:split]))
     return Inspected(session, job, build(job.tape, job.numbers), count, ())

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import islice
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -47,9 +47,18 @@ def unflatten(leaves: Sequence[Any], spec: Any) -> Any:
     return leaves[0] if spec is None else _torch.tree_unflatten(leaves, spec)
 
 
-class Session:
-    """The tape's outputs are the results, then mutated inputs, checks and escaped tensors."""
+class Outputs(NamedTuple):
+    """Where each kind of output lies among those of a tape."""
 
+    results: slice
+    updates: slice
+    """The new values of the inputs that the function has changed."""
+    checks: slice
+    escaped: slice
+    """The placeholders that outlive the function."""
+
+
+class Session:
     def __init__(self, trace: Trace, body: Callable[[Trace], Any]) -> None:
         function_mode, dispatch_mode = _prepare()
         if _torch.is_inside_func():
@@ -96,8 +105,10 @@ class Session:
     def _conclude(self, trace: Trace, outputs: list[int]) -> None:
         trace.reclaim()
         self.targets = list(trace.outside.mutated.values())
-        outputs += [ref.value for ref in trace.outside.mutated]
-        outputs += self._checks(trace)
+        ends = [0, len(outputs)]
+        for values in ([ref.value for ref in trace.outside.mutated], self._checks(trace)):
+            outputs += values
+            ends.append(len(outputs))
         live = [x for reference in trace.issued if (x := reference()) is not None]
         live = [x for x in live if not trace.flags[x.ref.value] & trace.closed]
         holders = {x.ref: x for x in live}
@@ -105,6 +116,7 @@ class Session:
         self.aliases = [(x, *base) for x, base in zip(live, bases, strict=True) if base]
         self.escaped = [x for x, base in zip(live, bases, strict=True) if not base]
         outputs += [trace.read(x.ref) for x in self.escaped]
+        self.outputs = Outputs(*(slice(*pair) for pair in pairwise([*ends, len(outputs)])))
         self.escaped_sparse = trace.issued_sparse
         self.sparse_inputs = list(trace.sparse_inputs.values())
         self.job = self._job(trace, outputs)
@@ -150,20 +162,18 @@ class Session:
         return job if trace.exported else rolled(job, bool(trace.values.computed), trace.lines)
 
     def finish(self, results: Sequence[Tensor], targets: Sequence[Tensor]) -> object:
-        leaves, remaining = list(self.leaves), iter(results)
-        for i in self.slots:
-            leaves[i] = subclasses.with_subclass(next(remaining), leaves[i])
-        updates = [next(remaining) for _ in targets]
+        leaves, outputs = list(self.leaves), self.outputs
+        for i, result in zip(self.slots, results[outputs.results], strict=True):
+            leaves[i] = subclasses.with_subclass(result, leaves[i])
         failures: list[bool] = []
-        if self.checked_together:
-            flags = next(remaining)
-            failures = flags.tolist()[: len(self.errors)] if self.errors else []
+        if self.errors and self.checked_together:
+            failures = results[outputs.checks][0].tolist()[: len(self.errors)]
         elif self.errors:
-            failures = [not (x.is_meta or x.all()) for x in islice(remaining, len(self.errors))]
+            failures = [not (x.is_meta or x.all()) for x in results[outputs.checks]]
         if targets and True not in failures:
-            write_back(targets, updates)
+            write_back(targets, results[outputs.updates])
         if self.escaped or self.aliases or self.escaped_sparse:
-            self.release_escaped(list(remaining))
+            self.release_escaped(results[outputs.escaped])
         if True in failures:
             error = self.errors[failures.index(True)]
             raise type(error)(*error.args)

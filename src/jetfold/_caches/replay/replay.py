@@ -82,6 +82,7 @@ class Replay:
         self._stores = finder.stores(templates)
         _check_escaped(session, templates)
         self._guard = finder.finish(notes.held)
+        self._outputs = session.outputs
         self._tracked, self._verdicts = session.tracked, session.verdicts
         self._program = prepared(job, compiler)
 
@@ -127,8 +128,8 @@ class Replay:
         else:
             results = self._run_program(inputs, targets)
         if targets:
-            write_back(targets, results[: len(targets)])
-        parts = Parts(found, inputs, results[len(targets) + bool(self._verdicts) :])
+            write_back(targets, results[self._outputs.updates])
+        parts = Parts(found, inputs, results[self._outputs.escaped])
         for place, setter, key, template in self._stores:
             setter(found[place], key, template(parts))
         return self._result(parts)
@@ -146,7 +147,7 @@ class Replay:
         rewind = self._draws.rewinder() if self._draws else None
         with contextlib.suppress(RuntimeError, IndexError):
             results = self._run_program(inputs, targets)
-            if results[len(targets)].tolist() == self._verdicts if self._verdicts else True:
+            if all(x.tolist() == self._verdicts for x in results[self._outputs.checks]):
                 return results
         if rewind is not None:
             rewind()
