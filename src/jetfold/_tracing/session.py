@@ -120,7 +120,8 @@ class Session:
         self.escaped_sparse = trace.issued_sparse
         self.sparse_inputs = list(trace.sparse_inputs.values())
         self.job = self._job(trace, outputs)
-        self.inputs, self.notes = list(trace.tensors), trace.replay
+        self.notes = trace.replay
+        self.inputs = list(trace.tensors)
         """The value of each of the job's tensors."""
         self.tracked = trace.differentiable and not torch.is_grad_enabled()
         """The call is made under `no_grad`, but the function has used `enable_grad`."""
@@ -180,7 +181,7 @@ class Session:
         return unflatten(leaves, self.spec)
 
     def drop_unused(self) -> list[int]:
-        """Let go of the placeholders that only this session holds, and give the others' places."""
+        """Let go of the placeholders that nothing else holds, and give the others' places."""
         aliases = [(weakref.ref(x), base, views) for x, base, views in self.aliases]
         self.aliases = []
         self.aliases = [(x, base, views) for r, base, views in aliases if (x := r()) is not None]

@@ -89,9 +89,9 @@ def record(
         name = "self" if hasattr(f, "__self__") else getattr(f, "__name__", type(f).__name__)
         roots = {"args": (args, "args"), "kwargs": (kwargs, "kwargs"), "f": (f, name)}
         watcher = Watcher(trace, roots)
-    modes = _torch.thread_modes()
+    modes = watcher and _torch.thread_modes()
     session, result = traced_call(trace, f, args, kwargs, watcher)
-    if _torch.thread_modes() != modes:
+    if watcher and _torch.thread_modes() != modes:
         session.notes.obstacle = "it leaves the grad mode, autocast or a default changed"
     if _log.isEnabledFor(logging.INFO):
         seconds = time.perf_counter() - start
