@@ -12,9 +12,10 @@ from jetfold._api.inspection import trace_call
 from jetfold._autodiff.batching import batch
 from jetfold._caches.programs import new_trace
 from jetfold._graph import LEAF, Type, ancestors, leaf
+from jetfold._limits.decompositions import DECOMPOSITIONS
 from jetfold._lowerings.images.patches import OVERLAP_ADD, PATCHES, Window
 from jetfold._lowerings.indexing.embedding import RENORM
-from jetfold._lowerings.linalg.spectral import UNCOUPLED_EIGH, UNCOUPLED_SVD
+from jetfold._lowerings.linalg.spectral import EIGH
 from jetfold._lowerings.random.dirichlet import BETA_SLOPE, DIRICHLET_SAMPLE
 from jetfold._lowerings.random.gamma import GAMMA_SAMPLE, GAMMA_SLOPE
 from jetfold._planner.search import as_written
@@ -204,8 +205,7 @@ def _built():
     nodes += [CHANGE(x), UNDEFINED(x, y, x > y, order=0)]
     image, places = p.unsqueeze(x, 2) * p.unsqueeze(y, 1), p.convert(x * 3, torch.int64)
     nodes += [RENORM(image, places, limit=0.3, order=2)]
-    nodes += [UNCOUPLED_EIGH(image, x, image, image > 0.2)]
-    nodes += [UNCOUPLED_SVD(image, image, x, image, image > 0.2, image > 0.4)]
+    nodes += DECOMPOSITIONS[EIGH].uncoupled(image, [x, image], [image > 0.2])
     nodes += [GRAM(p.reshape(image, (2, 1, 1, 3, 3)), p.unsqueeze(image, 1), symmetric=True)]
     nodes += [POSITIONS(p.unsqueeze(places, 1), shape=(3,))]
     for order in ("ptc", "pct", "ctp"):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import jetfold
 from jetfold import explain, grad, hessian, jacfwd, jacrev, vmap
+from jetfold._runtime.program import Program
 
 ZERO, EYE = torch.zeros(3, dtype=torch.float64), torch.eye(3, dtype=torch.float64)
 SECOND = [
@@ -214,3 +215,45 @@ def mixture(x):
 )
 def test_the_function_may_go_on_past_a_join_or_inside_a_map_or_a_loop(f, curvature):
     assert_close(hessian(f)(ZERO), curvature * EYE)
+
+
+def rolled(step, x):
+    for _ in range(40):
+        x = step(x)
+    return x
+
+
+def counted(step, x):
+    body = lambda i, x: (i + 1, step(x))
+    return torch.while_loop(lambda i, x: i < 40, body, (torch.tensor(0), x))[1]
+
+
+def branched(step, x):
+    return rolled(lambda x: torch.cond(x.sum() < 9, step, torch.neg, (x,)), x)
+
+
+@pytest.mark.parametrize("loop", [rolled, counted, branched])
+def test_a_loop_has_the_limits_of_every_order_around_it(loop):
+    fifth = lambda step: jacfwd(hessian(hessian(lambda x: loop(step, x)[0])))(ZERO[:1])
+    series = lambda s: 1 - s / 2 + s * s / 24
+    assert_close(fifth(lambda x: x * x.norm().cos()), fifth(lambda x: x * series(x @ x)))
+
+
+def test_a_loop_gives_the_limits_of_the_derivatives_inside_it():
+    step = lambda x: x + jetfold.laplacian(lambda y: (y - 1).norm().cos())(x) / 3
+    for start in (randn(3), ZERO + 1):
+        expected = start
+        for _ in range(40):
+            expected = step(expected)
+        assert_close(vmap(lambda x: rolled(step, x))(start[None])[0], expected)
+
+
+def test_the_plain_program_comes_back_once_no_call_meets_a_zero(monkeypatch):
+    f, programs, run = hessian(lambda x: x.norm().cos()), [], Program.forward
+    monkeypatch.setattr(Program, "forward", property(lambda x: programs.append(x) or run.func(x)))
+    for _ in range(30):
+        f(ZERO)
+    assert len(programs) == 33
+    for _ in range(20):
+        f(EYE[0])
+    assert programs[-1] is programs[0] is not programs[1]

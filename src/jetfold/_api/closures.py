@@ -147,7 +147,6 @@ class _Linearised:
 class _Forward(NamedTuple):
     linearised: _Linearised
     call: Call
-    results: list[Tensor]
     kept: list[Tensor] | None
     """The residuals, unless the linear map is to compute them again."""
 
@@ -183,10 +182,11 @@ def _outermost(
     versions = [_torch.version(x) for x in tensors]
     tracked = any(x.requires_grad for x in tensors)
 
-    def forward(program: Program, call: Call) -> _Forward:
+    def forward(program: Program, call: Call) -> tuple[list[Tensor], _Forward]:
         if program.limits is not None:
             varied = {*range(len(primals)), *(i for i, x in enumerate(tensors) if x.requires_grad)}
-            program = program.limits.exact(tuple(sorted(varied)), 1 + tracked, tensors)
+            attempt = functools.partial(forward, call=call)
+            return program.limits.run(attempt, tuple(sorted(varied)), 1 + tracked, tensors)
         if program.checked or program.assumed:  # a later derivative could not check the plan
             program = program.literal()
         if key not in program.derived:
@@ -196,11 +196,11 @@ def _outermost(
         if (tracked and torch.is_grad_enabled()) or (
             call.weigh(linearised.split.residual_bytes) > program.forward.budget
         ):
-            return _Forward(linearised, call, program(tensors, call), None)
+            return program(tensors, call), _Forward(linearised, call, None)
         results = linearised.split.forward(tensors, call)
-        return _Forward(linearised, call, results[:count], results[count:])
+        return results[:count], _Forward(linearised, call, results[count:])
 
-    linearised, call, results, kept = job.attempt(forward)
+    results, (linearised, call, kept) = job.attempt(forward)
 
     @_torch.hidden_from_dynamo
     def linear_map(vectors: Sequence[Tensor]) -> Sequence[Tensor]:

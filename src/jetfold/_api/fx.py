@@ -38,7 +38,7 @@ def make_fx(f: Function, tracing_mode: str = "real") -> Function:
         ):
             raise unsupported("a sparse argument or result of make_fx", "Use its values instead.")
         # A module cannot run again as written, so it takes the best plan that needs no check.
-        staged = Graph(staged.inputs, take_limits(staged.outputs).outputs)
+        staged = Graph(staged.inputs, take_limits(staged.outputs).exact())
         unchecked = (x.outputs for x in plan(staged).candidates if not x.checked)
         best = next(unchecked, None) or as_written(staged.outputs)
         graph = Graph(staged.inputs, drop_markers(best))

@@ -54,3 +54,14 @@ def frontier(region: Collection[Node], users: Users, outputs: Collection[Node]) 
         if node.inexact
         and (node in outputs or any(user not in region for user in users.get(node, ())))
     ]
+
+
+def is_plain(node: Node) -> bool:
+    """Whether a node is an ordinary function, which may be differentiated on its own."""
+    op = node.op
+    return (
+        op.batch is not None
+        and op.pure
+        and not (op.barrier or op is p.VARIABLE)
+        and all(x.device == node.device for x in node.args)
+    )

@@ -32,6 +32,8 @@ from jetfold._graph import (
     substitute,
 )
 from jetfold._limits import regions, ties
+from jetfold._limits.decompositions import DECOMPOSITIONS
+from jetfold._limits.probes import probe
 from jetfold._limits.squares import KINKS
 from jetfold._rewrites.vanishing import CHANGE, undefined_from
 
@@ -50,20 +52,18 @@ class Coupling(NamedTuple):
 
 
 class Spectrum(Protocol):
-    """What this rewrite needs of a decomposition. `fixed` is that of the detached matrix."""
+    """What else this rewrite needs of a decomposition. `fixed` is that of the detached matrix."""
 
-    part: int
-    """Which of its results holds the values."""
     ascending: bool
 
     def is_near(self, whole: Node, order: int) -> Node:
         """For each matrix, whether a pair of any coupling may need its limit."""
 
     def expansion(self, fixed: Node, change: Node) -> tuple[Node, list[Coupling]]:
-        """The values' terms of the first and the second order in a change of the matrix."""
+        """The values' terms of the first and the second order in a change of the matrix.
 
-    def uncoupled(self, matrix: Node, fixed: Node, left_out: Nodes) -> Node:
-        """The values, with rules that leave out the pairs in one mask for each coupling."""
+        The couplings are in the order of the decomposition's masks.
+        """
 
 
 SPECTRA: dict[Primitive, Spectrum] = {}
@@ -74,13 +74,13 @@ def smooth_spectrum(outputs: Nodes, whole: Node, order: int, is_last: bool) -> l
 
     If `is_last`, nothing can differentiate them more often than that.
     """
-    spectrum, (matrix,) = SPECTRA[whole.op], whole.args
-    values = whole[spectrum.part]
+    spectrum, rules, (matrix,) = SPECTRA[whole.op], DECOMPOSITIONS[whole.op], whole.args
+    values = whole[rules.part]
     found = _functions(outputs, values)
     if not found.results:
         return list(outputs)
     fixed = whole.op(p.DETACH(matrix), **whole.params)
-    start, change = fixed[spectrum.part], CHANGE(matrix)
+    start, change = fixed[rules.part], CHANGE(matrix)
     shift, couplings = spectrum.expansion(fixed, change)
     point = ties.joined(start)
     if found.kinked:
@@ -96,34 +96,26 @@ def smooth_spectrum(outputs: Nodes, whole: Node, order: int, is_last: bool) -> l
         c.pairs if expanded else c.pairs & ties.needs_limit(own)
         for c, own in zip(couplings, quotients, strict=True)
     ]
-    moved = start + shift if expanded else spectrum.uncoupled(matrix, fixed, left_out)
+    moved = start + shift
+    if not expanded:
+        moved = rules.uncoupled(matrix, fixed.unpack(), left_out)[rules.part]
     plain = substitute(list(found.results.values()), {values: moved})
-    probe, replacements = _probe(change), {}
+    moves, replacements = probe(change), {}
     for i, (node, y) in enumerate(zip(found.results, plain, strict=True)):
         terms, unknown = [], []
         for coupling, pairs, own in zip(couplings, left_out, quotients, strict=True):
             weights = p.where(pairs & own[i].known, own[i].value, 0)
             terms.append(p.sum_(weights * coupling.squares, (-2, -1)) * 0.5)
             unknown.append(ties.any_of(pairs & ~own[i].known, (-2, -1)))
-        terms += [undefined_from(2, probe, mask) for mask in unknown]
+        terms += [undefined_from(2, moves, mask) for mask in unknown]
         if not expanded:
             shape = terms[0].shape
             masks = [
                 ties.any_of(p.broadcast(x, start.shape + x.shape[-1:]), (-2, -1)) for x in left_out
             ]
-            terms += [p.broadcast(undefined_from(3, probe, mask), shape) for mask in masks]
+            terms += [p.broadcast(undefined_from(3, moves, mask), shape) for mask in masks]
         replacements[node] = found.restore(node, y + p.like(sum(terms[1:], terms[0]), y))
     return substitute(outputs, replacements)
-
-
-def _probe(change: Node) -> Node:
-    """One number for each matrix that moves when it does. Uneven weights do not cancel."""
-    rows, columns = change.shape[-2:]
-    real = p.convert(change, change.dtype.to_real())
-    weights = p.SQRT(p.like(p.iota(rows * columns, change.device), real) + 2)
-    if change.dtype.is_complex:
-        real = real + p.like(change * 0.7j, real)
-    return p.sum_(real * p.reshape(weights, (rows, columns)), (-2, -1))
 
 
 def _slopes(y: Node, values: Node, point: Node) -> tuple[Node, Node]:
@@ -179,7 +171,8 @@ def _functions(outputs: Nodes, values: Node) -> _Functions:
     totals: dict[Node, Node] = {}
 
     def admits(node: Node) -> bool:
-        if not _is_plain(node) or any(x in later and x not in axes for x in node.args):
+        is_real = regions.is_plain(node) and not (node.parts or node.dtype.is_complex)
+        if not is_real or any(x in later and x not in axes for x in node.args):
             return False
         pairs = zip(node.args, node.op.axes(node), strict=True)
         (fates, *others) = {tuple(own[a] for a in axes[x]) for x, own in pairs if x in axes}
@@ -214,15 +207,4 @@ def _functions(outputs: Nodes, values: Node) -> _Functions:
     }
     return _Functions(
         results, layouts, any(x.op.kinked or x.op in KINKS or not x.inexact for x in region)
-    )
-
-
-def _is_plain(node: Node) -> bool:
-    """Whether a node is an ordinary real function, which may be differentiated on its own."""
-    op = node.op
-    return (
-        op.batch is not None
-        and op.pure
-        and not (op.barrier or op is p.VARIABLE or node.parts or node.dtype.is_complex)
-        and all(x.device == node.device for x in node.args)
     )

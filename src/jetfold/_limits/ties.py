@@ -60,10 +60,73 @@ def _ties(values: Node) -> Node:
     return tied(p.ABS(_pairwise(values, -1)), sizes, _largest(sizes))
 
 
+def _means(values: Node, groups: Node) -> Node:
+    members = p.like(groups, values)
+    return p.sum_(members * p.unsqueeze(values, -2), -1) / p.sum_(members, -1)
+
+
 def joined(values: Node) -> Node:
     """Each value that ties, replaced by the mean of its group."""
-    members = p.like(_ties(values), values)
-    return p.sum_(members * p.unsqueeze(values, -2), -1) / p.sum_(members, -1)
+    return _means(values, _ties(values))
+
+
+def _is_own(pairs: Node) -> Node:
+    return p.eq(_pairwise(p.iota(pairs.shape[-1], pairs.device), -1), 0)
+
+
+def _closure(pairs: Node) -> Node:
+    """The pairs of different values that a chain of these pairs joins."""
+    linked = pairs | _is_own(pairs)
+    for _ in range(max(int(pairs.shape[-1]) - 2, 0).bit_length()):
+        links = p.convert(linked, torch.float32)
+        linked = p.matmul(links, links) > 0
+    return linked & ~_is_own(pairs)
+
+
+def _magnitude(x: Node) -> Node:
+    if not x.dtype.is_complex:
+        return p.ABS(x)
+    return p.ABS(p.convert(x, x.dtype.to_real())) + p.ABS(p.convert(x * 1j, x.dtype.to_real()))
+
+
+def total_size(x: Node, axes: int | Iterable[int]) -> Node:
+    return p.sum_(_magnitude(x), axes)
+
+
+def flushed(values: Node) -> Node:
+    """With 0 for the values that are mere rounding."""
+    sizes = _magnitude(values)
+    noise = p.SQRT(p.sum_(sizes * sizes, -1, keep=True)) * (_ROUNDINGS * _eps(sizes))
+    return p.where(sizes <= noise, 0, values)
+
+
+class Parting(NamedTuple):
+    """A point at which the ties are exact, and a direction that parts them."""
+
+    masks: list[Node]
+    joined: Node
+    offsets: Node
+    """Distinct multiples of the unit for the values that tie, and 0 for the others."""
+    unit: Node
+    """For each matrix, the size of the values that tie, or failing that a size that is not 0."""
+    room: Node
+    """Less than the unit, and than the distance from those values to the others."""
+
+
+def parting(values: Node, masks: Sequence[Node]) -> Parting:
+    """The first mask holds the pairs that are equal. Here the values may be in any order."""
+    masks, sizes = [_closure(masks[0]), *masks[1:]], _magnitude(values)
+    is_tied = p.like(any_of(functools.reduce(operator.or_, masks), -1), sizes)
+    own, whole = p.sum_(sizes * is_tied, -1), p.sum_(sizes, -1)
+    unit = p.where(own > 0, own / p.sum_(is_tied, -1), p.where(whole > 0, whole, 1))
+    earlier = _pairwise(p.iota(values.shape[-1], values.device), -1) >= 0
+    ranks = p.sum_(p.where(earlier, p.unsqueeze(is_tied, -2), 0), -1) * is_tied
+    offsets = p.like(ranks * p.unsqueeze(unit, -1), values)
+    groups = masks[0] | _is_own(masks[0])
+    ignored = groups | p.unsqueeze(p.eq(ranks, 0), -1)
+    gaps = p.where(ignored, math.inf, _magnitude(_pairwise(values, -1)))
+    crowding = p.sum_((p.reshape(unit, (*unit.shape, 1, 1)) / gaps) ** 2, (-2, -1))
+    return Parting(masks, _means(values, groups), offsets, unit, unit * p.RSQRT(crowding + 1))
 
 
 def parted(values: Node, ascending: bool) -> Node:
@@ -124,8 +187,7 @@ def quotients(
     rows = p.ABS(_pairwise(p.sum_(hessian * p.unsqueeze(point, -2), -1), sign))
     uneven = p.ABS(_pairwise(diagonal, -1))
     if sign > 0:
-        places = p.iota(values.shape[-1], values.device)
-        uneven = uneven + p.where(p.eq(_pairwise(places, -1), 0), 0, p.ABS(hessian))
+        uneven = uneven + p.where(_is_own(hessian), 0, p.ABS(hessian))
     is_limit = (
         near
         & is_finite(scale)

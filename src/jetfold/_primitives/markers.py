@@ -105,6 +105,25 @@ MARKERS = frozenset(
 )
 
 
+def _decomposed_jvp(node: Node, tangents: Tangents) -> Tangents | None:
+    masks, rule = node.args[1 + len(node.parts) :], node.params["rule"]
+    return None if tangents[0] is None else rule(node.unpack(), tangents[0], *masks)
+
+
+DECOMPOSED = Primitive(
+    "decomposed",
+    lambda a, *rest, count, rule: [x.type for x in rest[:count]],
+    None,
+    jvp=_decomposed_jvp,
+    batch=batch_leading(),
+    axes=axis_rules.leading(2),
+)
+"""`(a, *results, *masks)` gives the `count` results of a decomposition of `a`, which are known.
+
+Their tangents are `rule(results, da, *masks)`.
+"""
+
+
 def _resizer(name: str, undo: str) -> Primitive:
     def transpose(node: Node, cotangent: Node, wanted: Sequence[bool]) -> Tangents:
         axis = node.params["axis"]

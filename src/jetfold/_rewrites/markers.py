@@ -2,7 +2,7 @@
 
 from jetfold._autodiff.opaque import CUSTOM, operands
 from jetfold._graph import Node, Nodes, Results, ancestors, graph_pass, rewrite
-from jetfold._primitives import MARKERS, PRECOMPUTED, VARIABLE, WEAK
+from jetfold._primitives import DECOMPOSED, MARKERS, PRECOMPUTED, VARIABLE, WEAK
 from jetfold._rewrites.vanishing import fold_vanishing
 
 
@@ -18,7 +18,7 @@ def drop_variables(outputs: Nodes) -> list[Node]:
     return rewrite(outputs, rule)
 
 
-@graph_pass(removes={*MARKERS, CUSTOM})
+@graph_pass(removes={*MARKERS, CUSTOM, DECOMPOSED})
 def drop_markers(outputs: Nodes) -> list[Node]:
     """Every marker is its value, once no derivative is left to take."""
     vanished: set[Node] = set()
@@ -26,6 +26,8 @@ def drop_markers(outputs: Nodes) -> list[Node]:
     def rule(node: Node, args: list[Node]) -> Results | None:
         if node.op is CUSTOM:
             return list(operands(node, args).results)
+        if node.op is DECOMPOSED:
+            return args[1 : 1 + len(node.parts)]
         if node.op in MARKERS:
             return args[node.op is PRECOMPUTED]
         return fold_vanishing(node, args, vanished)

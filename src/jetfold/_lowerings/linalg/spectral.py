@@ -2,8 +2,8 @@
 
 The first derivative of the values divides by nothing, so it is finite where they tie. That of the
 vectors divides by the gaps, and at a tie is NaN: a zero in place of 1 / 0 would make a wrong
-Hessian, and so would a gap that is only rounding. `_limits/spectra.py` takes the limit of a
-symmetric function of the values, from what the classes here tell it.
+Hessian, and so would a gap that is only rounding. Where the function as a whole is smooth,
+`_limits` takes its limit, from what this file enters in `DECOMPOSITIONS` and `SPECTRA`.
 """
 
 import math
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._graph import Node, Nodes, Primitive, Tangents, Type, axis_rules
+from jetfold._graph import Node, Nodes, Primitive, Tangents, Type
+from jetfold._limits.decompositions import DECOMPOSITIONS, Decomposition
 from jetfold._limits.spectra import SPECTRA, Coupling
 from jetfold._limits.ties import any_near, tied
 from jetfold._lowerings.linalg import matrices as m
@@ -30,38 +31,23 @@ def _ratio(x: Node, denominator: Node, left_out: Node) -> Node:
     return x * p.where(left_out, 0, 1 / p.where(left_out, 1, denominator))
 
 
+def _gaps(values: Node) -> Node:
+    return p.unsqueeze(values, -2) - p.unsqueeze(values, -1)
+
+
+def _ties(values: Node) -> Node:
+    """The pairs of different values that are equal up to rounding."""
+    sizes = absolute(values)
+    ties = tied(absolute(_gaps(values)), sizes, p.unsqueeze(amax(sizes, -1, keep=True), -1))
+    return ties & ~m.on_diagonal(ties)
+
+
 def _over_gaps(x: Node, values: Node, left_out: Node | None = None) -> Node:
     """xᵢⱼ / (valuesⱼ - valuesᵢ), with zeros on the diagonal and for the pairs that are left out."""
     if not x.size:
         return x
     left_out = m.on_diagonal(x) if left_out is None else m.on_diagonal(x) | left_out
-    gaps, sizes = p.unsqueeze(values, -2) - p.unsqueeze(values, -1), absolute(values)
-    ties = tied(absolute(gaps), sizes, p.unsqueeze(amax(sizes, -1, keep=True), -1))
-    return _ratio(spoilt(x, ties & ~left_out), gaps, left_out)
-
-
-def _uncoupled(name: str, count: int, tangents_of: Callable[..., Tangents]) -> Primitive:
-    """`(a, *parts, *masks)` gives the `count` parts of a decomposition of `a`, which are known.
-
-    Its rule, `tangents_of(parts, da, *masks)`, leaves out the masked pairs of values.
-    """
-
-    def jvp(node: Node, tangents: Tangents) -> Tangents | None:
-        da = tangents[0]
-        return None if da is None else tangents_of(node.unpack(), da, *node.args[1 + count :])
-
-    return Primitive(
-        f"uncoupled_{name}",
-        lambda a, *rest: [part.type for part in rest[:count]],
-        lambda a, *rest: [part.clone() for part in rest[:count]],
-        jvp=jvp,
-        batch=p.batch_leading(),
-        axes=axis_rules.leading(2),
-    )
-
-
-def _for_each_matrix(masks: Nodes, values: Node) -> list[Node]:
-    return [p.broadcast(mask, values.shape + values.shape[-1:]) for mask in masks]
+    return _ratio(spoilt(x, _ties(values) & ~left_out), _gaps(values), left_out)
 
 
 def _values_type(a: Node, dtype: torch.dtype) -> Type:
@@ -107,11 +93,11 @@ EIGH = m.matrix_primitive(
     flops=m.cubic(9),
 )
 EIGVALSH = _values_only(EIGH, 0, torch.linalg.eigvalsh)
-UNCOUPLED_EIGH = _uncoupled("eigh", 2, _eigh_tangents)
+DECOMPOSITIONS[EIGH] = Decomposition(0, (-1, -1), lambda parts: [_ties(parts[0])], _eigh_tangents)
 
 
 class _Eigenvalues:
-    part, ascending = 0, True
+    ascending = True
 
     def is_near(self, whole: Node, order: int) -> Node:
         return any_near(whole[0], order)
@@ -120,9 +106,6 @@ class _Eigenvalues:
         mixed = p.matmul(m.adjoint(fixed[1]), p.matmul(m.hermitian_part(change), fixed[1]))
         coupling = Coupling(-1, squared_modulus(mixed), ~m.on_diagonal(mixed))
         return m.real(p.DIAGONAL(mixed)), [coupling]
-
-    def uncoupled(self, matrix: Node, fixed: Node, left_out: Nodes) -> Node:
-        return UNCOUPLED_EIGH(matrix, *fixed.unpack(), *_for_each_matrix(left_out, fixed[0]))[0]
 
 
 SPECTRA[EIGH] = _Eigenvalues()
@@ -135,11 +118,11 @@ def _eigh(a: Node, triangle: str, vectors: bool) -> tuple[Node, ...]:
     return EIGVALSH(a, UPLO=triangle), _nothing(a)
 
 
-def _eig_tangents(parts: Nodes, da: Node) -> Tangents:
+def _eig_tangents(parts: Nodes, da: Node, left_out: Node | None = None) -> Tangents:
     """As for `eigh`, with M = V⁻¹ dA V. The vectors then keep their unit length."""
     values, vectors = parts
     mixed = p.matmul(inverse(vectors), p.matmul(p.like(da, vectors), vectors))
-    change = p.matmul(vectors, _over_gaps(mixed, values))
+    change = p.matmul(vectors, _over_gaps(mixed, values, left_out))
     stretch = p.unsqueeze(m.real(m.column_products(vectors, change)), -2)
     return [p.DIAGONAL(mixed), change - vectors * stretch]
 
@@ -151,6 +134,16 @@ EIG = m.matrix_primitive(
     jvp=_rule(_eig_tangents),
     flops=m.cubic(25),
 )
+
+
+def _eig_ties(parts: Nodes) -> list[Node]:
+    """A defective matrix has no basis of eigenvectors, so its ties cannot be parted."""
+    values, vectors = parts
+    condition = amax(absolute(inverse(vectors)), (-2, -1), keep=True)
+    return [_ties(values) & (condition < torch.finfo(condition.dtype).eps ** -0.25)]
+
+
+DECOMPOSITIONS[EIG] = Decomposition(0, (-1, -1), _eig_ties, _eig_tangents)
 lowering(aten.linalg_eig)(lambda a: tuple(EIG(a).unpack()))
 lowering(aten._linalg_eigvals)(_values_only(EIG, 0, torch.linalg.eigvals))
 
@@ -218,7 +211,17 @@ SVD = m.matrix_primitive(
     "svd", _svd_types, _svd_kernel, jvp=_rule(_svd_tangents), flops=m.cubic(20)
 )
 SVDVALS = _values_only(SVD, 1, torch.linalg.svdvals, full_matrices=False)
-UNCOUPLED_SVD = _uncoupled("svd", 3, _svd_tangents)
+
+
+def _svd_ties(parts: Nodes) -> list[Node]:
+    """The rule of a square real matrix does not divide by a value's sum with itself."""
+    u, values, vh = parts
+    zeros = p.eq(p.unsqueeze(values, -2) + p.unsqueeze(values, -1), 0)
+    divides = u.shape[-2] != vh.shape[-1] or u.dtype.is_complex
+    return [_ties(values), zeros if divides else zeros & ~m.on_diagonal(zeros)]
+
+
+DECOMPOSITIONS[SVD] = Decomposition(1, (-1, -1, -2), _svd_ties, _svd_tangents)
 
 
 class _SingularValues:
@@ -227,7 +230,7 @@ class _SingularValues:
     So each has a gap from every other, a sum with every other, and its own distance from zero.
     """
 
-    part, ascending = 1, False
+    ascending = False
 
     def is_near(self, whole: Node, order: int) -> Node:
         return any_near(p.embed(whole[1], -1, 0, whole[1].shape[-1] + 1), order)
@@ -248,11 +251,6 @@ class _SingularValues:
             Coupling(-1, squared_modulus(hermitian), others),
             Coupling(1, skew, p.full(True, others.type) if is_own else others),
         ]
-
-    def uncoupled(self, matrix: Node, fixed: Node, left_out: Nodes) -> Node:
-        (left, right), values = _thin(fixed.unpack()), fixed[1]
-        masks = _for_each_matrix(left_out, values)
-        return UNCOUPLED_SVD(matrix, left, values, m.adjoint(right), *masks)[1]
 
 
 SPECTRA[SVD] = _SingularValues()

@@ -6,7 +6,8 @@ arguments are replaced on the way in too, and the `where` that replaces them sto
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -14,8 +15,9 @@ from jetfold import _primitives as p
 from jetfold._autodiff.loops.body import Body, pick
 from jetfold._autodiff.loops.repeat import UNTILS, until
 from jetfold._autodiff.opaque import Flags
-from jetfold._graph import Node, Nodes, between, leaf, rebuild, rewrite, substitute
-from jetfold._tracing.loops.regions import LATER_DERIVATIVES, Operand, Region, local, tensors_of
+from jetfold._graph import Node, Nodes, Type, between, leaf, rebuild, rewrite, substitute
+from jetfold._limits.enclosed import Treatment
+from jetfold._tracing.loops.regions import Operand, Region, local, tensors_of
 from jetfold._tracing.tape import Step
 
 
@@ -29,9 +31,9 @@ class Captured:
     own: Flags
     """Whether each sample has its own, so that replacing it for some of them costs little."""
 
-    def lower(self, taken: Node, given: Sequence[Operand], later: int) -> list[Node]:
+    def lower(self, taken: Node, given: Sequence[Operand], treatment: Treatment) -> list[Node]:
         """The region's outputs where `taken` is true, and something harmless elsewhere."""
-        outputs = self.region.lower(given, "unchecked", later)
+        outputs = self.region.lower(given, "unchecked", treatment)
         varying, own = (set(tensors_of(pick(given, flags))) for flags in (self.varies, self.own))
         shared = set(tensors_of(given)) - own
         own.update(between(own, outputs))
@@ -85,15 +87,23 @@ class Masked(Step):
     """Otherwise the branch runs only if it is taken, as a loop of one step or of none."""
 
     def lower(self, operands: Sequence[Operand], name: int) -> Sequence[Node]:
-        (taken,), given = tensors_of(operands[:1]), list(map(local, operands[1:]))
-        running, leaves, args = leaf(taken.type), tensors_of(given), tensors_of(operands[1:])
-        outputs = self.branch.lower(running, given, 0 if self.is_inline else LATER_DERIVATIVES)
-        if self.is_inline:
-            return substitute(outputs, dict(zip([running, *leaves], [taken, *args], strict=True)))
-        state = [leaf(y.type) for y in outputs]
-        following = [p.zeros(taken.type), *_updated(running, outputs, state)]
+        given = list(map(local, operands[1:]))
+        prepare = functools.partial(self._prepare, tensors_of(operands)[0].type, given)
+        return self.branch.region.enclosed(given, tensors_of(operands), prepare)
+
+    def _prepare(
+        self, mask: Type, given: Sequence[Operand], treatment: Treatment
+    ) -> Callable[[Nodes], list[Node]]:
+        running, leaves = leaf(mask), tensors_of(given)
+        if self.is_inline:  # the rewrites of the whole graph will see its singular points
+            outputs = self.branch.lower(running, given, treatment._replace(later=0))
+            inputs = [running, *leaves]
+            return lambda args: substitute(outputs, dict(zip(inputs, args, strict=True)))
+        outputs = self.branch.lower(running, given, treatment)
+        state, zeros = [leaf(y.type) for y in outputs], [p.zeros(y.type) for y in outputs]
+        following = [p.zeros(mask), *_updated(running, outputs, state)]
         body = Body([running, *state], [], leaves, following)
-        return until(body, [taken, *(p.zeros(y.type) for y in outputs), *args])[1:]
+        return lambda args: until(body, [args[0], *zeros, *args[1:]])[1:]
 
 
 class _Excused(Step):
@@ -125,13 +135,22 @@ class Until(Step):
     count: int = dataclasses.field()
 
     def lower(self, operands: Sequence[Operand], name: int) -> Sequence[Node]:
-        (first,), given = tensors_of(operands[:1]), list(map(local, operands[1:]))
-        running, leaves, args = leaf(first.type), tensors_of(given), tensors_of(operands[1:])
-        *outputs, going = self.step.lower(running, given, LATER_DERIVATIVES)
-        state, conditions = leaves[: self.carries], outputs[self.carries :]
-        held = [leaf(x.type) for x in conditions]
-        new = [*outputs[: self.carries], *(a & b for a, b in zip(held, conditions, strict=True))]
-        following = [running & p.like(going, running), *_updated(running, new, [*state, *held])]
-        body = Body([running, *state, *held], [], leaves[self.carries :], following)
-        passed = [p.full(True, x.type) for x in held]
-        return until(body, [first, *args[: self.carries], *passed, *args[self.carries :]])[1:]
+        given = list(map(local, operands[1:]))
+        prepare = functools.partial(self._prepare, tensors_of(operands)[0].type, given)
+        return self.step.region.enclosed(given, tensors_of(operands), prepare)
+
+    def _prepare(
+        self, mask: Type, given: Sequence[Operand], treatment: Treatment
+    ) -> Callable[[Nodes], list[Node]]:
+        running, leaves = leaf(mask), tensors_of(given)
+        outputs = self.step.lower(running, given, treatment)
+        state, flags = leaves[: self.carries], [outputs.pop()] if treatment.watches else []
+        going, conditions = outputs.pop(), outputs[self.carries :]
+        held, met = [leaf(x.type) for x in conditions], [leaf(x.type) for x in flags]
+        new = [*outputs[: self.carries], *map(p.AND, held, conditions), *map(p.OR, met, flags)]
+        carries = [*state, *held, *met]
+        following = [running & p.like(going, running), *_updated(running, new, carries)]
+        body = Body([running, *carries], [], leaves[self.carries :], following)
+        first = [*(p.full(True, x.type) for x in held), *(p.zeros(x.type) for x in met)]
+        count = 1 + self.carries
+        return lambda args: until(body, [*args[:count], *first, *args[count:]])[1:]

@@ -1,13 +1,15 @@
 """A stretch of a tape as a function of its own: the body of a loop, or a branch."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 from jetfold import _primitives as p
 from jetfold._autodiff.loops.written import unrolled
-from jetfold._graph import Graph, Node, leaf, source, substitute
-from jetfold._limits.rewrite import has_singular_points, take_limits
+from jetfold._graph import Graph, Node, Nodes, leaf, source, substitute
+from jetfold._limits.enclosed import Enclosure, Treatment, enclosed
+from jetfold._limits.rewrite import Limited, has_singular_points, take_limits
 from jetfold._planner.search import as_written, plan
 from jetfold._tracing.tape import (
     NUMBERS,
@@ -23,8 +25,6 @@ from jetfold._tracing.tape import (
 Operand: TypeAlias = Node | float
 Planning = Literal["best", "unchecked", "as written"]
 """The best plan may need its results checked, which only a whole program can do."""
-LATER_DERIVATIVES = 2
-"""A loop's body is planned before the derivatives around the loop are known, for this many."""
 
 
 def local(operand: Operand) -> Operand:
@@ -54,11 +54,8 @@ class Region:
     entries: tuple[Entry, ...]
     outputs: tuple[int, ...]
 
-    def lower(self, operands: Sequence[Operand], planning: Planning, later: int = 0) -> list[Node]:
-        """The outputs, with the transforms inside carried out. Each operand is `local`.
-
-        They take the limits at singular points that `later` more derivatives would need.
-        """
+    def _staged(self, operands: Sequence[Operand]) -> tuple[Graph, list[Node]]:
+        """Its graph, and what the inputs stand for. Each operand is `local`."""
         heads: list[Entry] = []
         numbers: list[float | None] = []
         tensors, changing = [], []
@@ -75,15 +72,44 @@ class Region:
                 tensors.append(x)
         line = source.line
         staged = build(Tape((*heads, *self.entries), self.outputs), numbers)
-        outputs = staged.outputs
-        if planning == "as written":
-            outputs = unrolled(outputs, with_limits=False)
+        source.line = line
+        return staged, [*tensors, *changing]
+
+    def lower(
+        self, operands: Sequence[Operand], planning: Planning, treatment: Treatment
+    ) -> list[Node]:
+        """The outputs, with the transforms inside carried out, and last the flag if it watches."""
+        line = source.line
+        (inputs, outputs), given = self._staged(operands)
         if has_singular_points(outputs):
-            tracked = [x for x in staged.inputs if x.inexact and later]
-            outputs = take_limits(outputs, tracked, later).outputs
-        plans = [] if planning == "as written" else plan(Graph(staged.inputs, outputs)).candidates
+            limited = _limits_of(Graph(inputs, outputs), treatment.later)
+            outputs = limited.watched() if treatment.watches else limited.exact()
+        if planning == "as written":
+            outputs = unrolled(outputs)
+        plans = [] if planning == "as written" else plan(Graph(inputs, outputs)).candidates
         allowed = [x.outputs for x in plans if planning == "best" or not x.checked]
         outputs = allowed[0] if allowed else as_written(outputs)
-        outputs = substitute(outputs, dict(zip(staged.inputs, [*tensors, *changing], strict=True)))
+        outputs = substitute(outputs, dict(zip(inputs, given, strict=True)))
         source.line = line
         return outputs
+
+    def enclosed(
+        self,
+        operands: Sequence[Operand],
+        args: Nodes,
+        prepare: Callable[[Treatment], Callable[[Nodes], list[Node]]],
+    ) -> list[Node]:
+        """The results of a loop or a branch that reads `args`, and whose body is this region.
+
+        `prepare` lowers the region on `operands`, and gives the function from `args` to results.
+        """
+        staged, _ = self._staged(operands)
+        if not has_singular_points(staged.outputs):
+            return prepare(Treatment())(args)
+        prepared = functools.cache(prepare)
+        can_watch = functools.cache(lambda later: bool(_limits_of(staged, later).flags))
+        return enclosed(Enclosure(lambda args, how: prepared(how)(args), can_watch), args)
+
+
+def _limits_of(staged: Graph, later: int) -> Limited:
+    return take_limits(staged.outputs, [x for x in staged.inputs if x.inexact and later], later)

@@ -11,8 +11,8 @@ from jetfold._autodiff.loops.body import Body, split
 from jetfold._autodiff.loops.repeat import Steps, repeat
 from jetfold._autodiff.loops.scan import scan
 from jetfold._graph import Node, Nodes, leaf
+from jetfold._limits.enclosed import Treatment
 from jetfold._tracing.loops.regions import (
-    LATER_DERIVATIVES,
     Operand,
     Planning,
     Region,
@@ -43,24 +43,44 @@ class Loop(Step):
         first, stacks, shared = split(operands, self.carries, len(self.numeric))
         rows = list(map(_row_like, tensors_of(stacks), self.numeric))
         given = [*map(local, first), *rows, *map(local, shared)]
+        args = tensors_of([*first, *stacks, *shared, length])
+        return self.region.enclosed(given, args, functools.partial(self._prepare, given, length))
+
+    def _body(
+        self,
+        given: Sequence[Operand],
+        planning: Planning,
+        treatment: Treatment,
+        written: Callable[[bool], Body] | None = None,
+    ) -> Body:
         carries, slices, others = map(tensors_of, split(given, self.carries, len(self.numeric)))
+        outputs = self.region.lower(given, planning, treatment)
+        finals, rows, flags = split(outputs, self.finals, self.count - self.finals)
+        # A value that is read only after the last step is a carry that no step reads.
+        lasts, met = ([leaf(y.type) for y in ys] for ys in (finals[self.carries :], flags))
+        finals += [before | flag for before, flag in zip(met, flags, strict=True)]
+        return Body([*carries, *lasts, *met], slices, others, finals, rows, written=written)
 
-        def step(
-            planning: Planning, with_limits: bool, written: Callable[[bool], Body] | None = None
-        ) -> Body:
-            outputs = self.region.lower(given, planning, LATER_DERIVATIVES * with_limits)
-            # A value that is read only after the last step is a carry that no step reads.
-            lasts = [leaf(y.type) for y in outputs[self.carries : self.finals]]
-            finals, rows = split(outputs, self.finals)
-            return Body([*carries, *lasts], slices, others, finals, rows, written=written)
+    def _prepare(
+        self, given: Sequence[Operand], length: Operand, treatment: Treatment
+    ) -> Callable[[Nodes], list[Node]]:
+        @functools.cache
+        def written(with_limits: bool) -> Body:
+            own = treatment if with_limits else treatment._replace(later=0)
+            return self._body(given, "as written", own)
 
-        body = step("best", True, functools.cache(functools.partial(step, "as written")))
-        args = [*tensors_of(first), *(p.zeros(x.type) for x in body.carries[self.carries :])]
-        args += [*tensors_of(stacks), *tensors_of(shared)]
-        if isinstance(length, Node):
-            return repeat(Steps(body), length.args[0], args)
-        assert isinstance(length, int)
-        return scan(body, args, length).flat[: self.count]
+        body = self._body(given, "best", treatment, written)
+
+        def results(args: Nodes) -> list[Node]:
+            zeros = [p.zeros(x.type) for x in body.carries[self.carries :]]
+            args = [*args[: self.carries], *zeros, *args[self.carries :]]
+            if isinstance(length, Node):
+                return repeat(Steps(body), args[-1], args[:-1])
+            assert isinstance(length, int)
+            found = scan(body, args, length)
+            return [*found.finals[: self.finals], *found.stacks, *found.finals[self.finals :]]
+
+        return results
 
 
 def _row_like(stack: Node, numeric: bool) -> Node:
