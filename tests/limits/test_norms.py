@@ -71,6 +71,40 @@ def test_every_kind_of_norm(name):
     assert_close(hessian(lambda x: matern(norm(x)).sum())(ZERO), expected)
 
 
+ROOTS = {
+    "sqrt": lambda x: (x * x).sum().sqrt(),
+    "power": lambda x: (x[0] ** 2 + x[1].square() + x[2] ** 2) ** 0.5,
+    "product": lambda x: torch.sqrt(x @ x),
+    "scaled": lambda x: (3 * ((2 * x) ** 2 / torch.full_like(x, 4)).mean()).sqrt(),
+    "hypot": lambda x: x[0].hypot(x[1]).hypot(x[2]),
+}
+
+
+@pytest.mark.parametrize("name", ROOTS)
+@pytest.mark.parametrize(
+    ("f", "curvature"), [(matern, -5 / 3), (lambda r: r**3, 0), (torch.square, 2)]
+)
+def test_a_norm_may_be_spelt_out(f, curvature, name):
+    g, x = lambda x: f(ROOTS[name](x)), torch.stack([ZERO, randn(3)])
+    for first in (jacfwd, jacrev):
+        assert_close(vmap(first(g))(x), vmap(first(lambda x: f(x.norm())))(x))
+    for second in SECOND:
+        assert_close(second(g)(ZERO), curvature * EYE)
+
+
+@pytest.mark.parametrize("mode", [jacfwd, jacrev])
+def test_the_kink_of_a_root_has_no_slope(mode):
+    f = lambda x, centre: (ROOTS["sqrt"](x) - centre).cos()
+    smooth, kinked = vmap(mode(f), (None, 0))(ZERO, EYE[1, :2])
+    assert not smooth.any() and kinked.isnan().all()
+    assert mode(ROOTS["sqrt"])(ZERO).isnan().all()
+
+
+def test_a_norm_may_go_on_through_a_root():
+    for root in (lambda r: r.hypot(EYE[0, 0]), lambda r: (r.tanh() ** 2 + 1).sqrt()):
+        assert_close(hessian(lambda x, root=root: root(x.norm()))(ZERO), EYE)
+
+
 def test_the_fourth_derivative():
     fourth = lambda f: hessian(hessian(f))(ZERO)
     series = lambda s: 1 - 5 / 6 * s + 25 / 24 * s * s
@@ -168,7 +202,7 @@ def test_a_call_that_meets_no_zero_only_looks_for_one():
     x, y = randn(50, 3), randn(40, 3)
     kernel = lambda norm: vmap(jetfold.laplacian(lambda x: norm(x - y).cos().sum()))
     watched = explain(kernel(lambda d: d.norm(dim=1)), x).flops
-    assert watched < 1.1 * explain(kernel(lambda d: (d * d).sum(1).sqrt()), x).flops
+    assert watched < 1.1 * explain(kernel(lambda d: ((d * d).sum(1) + 1e-9).sqrt()), x).flops
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jetfold.jit])

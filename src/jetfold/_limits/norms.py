@@ -9,6 +9,9 @@ but the first. The even terms are polynomials in s, which is smooth. So where fâ
 them, with s masked to the entries at which r is 0. Their values are zero, and their derivatives are
 the limits. For cos |w| that is y - s / 2, with the Hessian -I. Where fâ€²(0) is not zero the function
 has a kink, and nothing is added. Whatever else the chain reads is a parameter of f.
+
+A norm that is spelt with `sqrt` or `hypot` has derivatives of NaN at 0. Its chain is built again on
+a flat one, and gains a term that restores the NaN at a kink.
 """
 
 from typing import NamedTuple
@@ -27,7 +30,7 @@ from jetfold._graph import (
 )
 from jetfold._limits import regions
 from jetfold._limits.series import even_series
-from jetfold._limits.squares import KINKS, MOVES, square_of
+from jetfold._limits.squares import KINKS, MOVES, flattened, is_flat, square_of
 
 _MOST_MEMBERS, _SHORTEST_LIMIT = 5000, 100
 """The chains of all norms share the first limit, but each may have as many nodes as the second. A
@@ -49,7 +52,8 @@ class _Formula(NamedTuple):
 def smooth_norms(outputs: Nodes, orders: dict[Node, int]) -> tuple[list[Node], list[Node]]:
     """The new outputs, and the norms that have gained terms, of those with the given orders."""
     outputs, smoothed = list(outputs), list[Node]()
-    waiting = {norm: _Norm(norm, order) for norm, order in orders.items()}
+    # The outer of two nested norms comes first. Until it is flat, the inner one's chain has a kink.
+    waiting = {norm: _Norm(norm, order) for norm, order in reversed(orders.items())}
     longest = max(_MOST_MEMBERS // max(len(orders), 1), _SHORTEST_LIMIT)
     while waiting:
         outputs, waiting = _smooth_some(outputs, waiting, smoothed, longest)
@@ -73,7 +77,7 @@ def _smooth_some(
         if not chains.keys().isdisjoint(members):
             waiting[norm] = known
         elif len(members) > 1:
-            chain = _Chain(members, regions.frontier(members, users, ends), known.order // 2)
+            chain = _Chain(members, regions.frontier(members, users, ends), known.order)
             chains.update(dict.fromkeys(members, chain))
     done: dict[Node, Node] = {}
 
@@ -109,7 +113,7 @@ def _members(norm: Node, users: regions.Users, longest: int) -> dict[Node, None]
             views[node] = _moved(node, node.args, views[inside[0]])
         elif (
             node.op.elementwise
-            and node.op not in KINKS.keys() - {p.ABS}
+            and (node.op is p.ABS or node.op not in KINKS or not is_flat(node))
             and not node.dtype.is_complex
             and all(arg.device == node.device for arg in node.args)
             and len({p.align(views[arg], node.ndim) for arg in inside}) == 1
@@ -150,11 +154,13 @@ def _scalar_leaf(like: Node) -> Node:
 class _Chain:
     """Follows the members as they are rebuilt, and gives each at the frontier its terms."""
 
-    def __init__(self, members: dict[Node, None], frontier: Nodes, terms: int) -> None:
-        self.norm, self.terms = next(iter(members)), terms
+    def __init__(self, members: dict[Node, None], frontier: Nodes, order: int) -> None:
+        self.norm, self.terms = next(iter(members)), max(order // 2, 1)
+        self.is_flat = is_flat(self.norm)
         self.variable = _scalar_leaf(self.norm)
         self.frontier = set(frontier) - {self.norm}
         self._formulas: dict[Node, _Formula] = {}
+        self._flat: dict[Node, Node] = {}
         self._leaves: dict[Node, Node] = {}
         self._finished: dict[Node, Node] = {}
         self._gained = False
@@ -176,6 +182,12 @@ class _Chain:
             scalar = node.op(*scalars, **node.params)
             formula = known[0]._replace(scalar=scalar, parameters=parameters)
         self._formulas[node] = formula
+        if self.is_flat:
+            self._flat[node] = new
+        elif node is self.norm:
+            self._flat[node] = flattened(new)
+        else:
+            self._flat[node] = rebuild(node, list(map(self._flat.get, node.args, args)))
 
     def _leaf(self, x: Node, parameters: dict[Node, Node]) -> Node:
         if x.op is p.SCALAR:
@@ -206,11 +218,11 @@ class _Chain:
         if node not in self._finished:
             terms = self._terms(self._formulas[node])
             self._gained = self._gained or terms is not None
-            self._finished[node] = new if terms is None else new + terms
+            self._finished[node] = new if terms is None else self._flat[node] + terms
         return self._finished[node]
 
     def _terms(self, formula: _Formula) -> Node | None:
-        series = even_series(formula.scalar, self.variable, self.terms)
+        series = even_series(formula.scalar, self.variable, self.terms, not self.is_flat)
         if series is None:
             return None
         fixed = {x: p.DETACH(z) for x, z in formula.parameters.items()}
@@ -223,4 +235,7 @@ class _Chain:
         square, total = p.like(formula.square, coefficients[0]), coefficients[-1]
         for coefficient in reversed(coefficients[:-1]):
             total = total * square + coefficient
-        return total * square
+        if self.is_flat:
+            return total * square
+        kinked = formula.at_zero & ~holds
+        return total * square + p.where(kinked, p.SQRT(p.where(kinked, square, 1)), 0)

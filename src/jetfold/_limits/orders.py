@@ -1,4 +1,4 @@
-"""How often a node will be differentiated. A first derivative needs no limit, and pays for none."""
+"""How often a node will be differentiated. It pays only for the limits of those derivatives."""
 
 from collections.abc import Collection
 

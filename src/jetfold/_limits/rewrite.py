@@ -16,7 +16,7 @@ from jetfold._limits.norms import smooth_norms
 from jetfold._limits.opening import opened
 from jetfold._limits.orders import Orders
 from jetfold._limits.spectra import SPECTRA, smooth_spectrum
-from jetfold._limits.squares import KINKS, is_norm
+from jetfold._limits.squares import is_flat, is_kink, is_norm
 from jetfold._limits.ties import any_of
 from jetfold._limits.vectors import is_tied, smooth_vectors
 
@@ -41,8 +41,8 @@ class Limited(NamedTuple):
 
 
 def has_singular_points(outputs: Nodes) -> bool:
-    singular = {*KINKS, *DECOMPOSITIONS, ENCLOSED}
-    return any(node.op in singular for node in ancestors(outputs))
+    singular = {*DECOMPOSITIONS, ENCLOSED}
+    return any(node.op in singular or is_kink(node) for node in ancestors(outputs))
 
 
 def take_limits(outputs: Nodes, tracked: Collection[Node] = (), later: int = 1) -> Limited:
@@ -94,7 +94,8 @@ def _smooth_ties(outputs: list[Node], orders_in: Callable[[Nodes], Orders]) -> l
 
 
 def _norms(nodes: Nodes, orders: Orders) -> dict[Node, int]:
-    return {x: orders.of(x) for x in nodes if is_norm(x) and orders.of(x) > 1}
+    """A flat norm already gives the limit of a first derivative, which is zero."""
+    return {x: orders.of(x) for x in nodes if is_norm(x) and orders.of(x) > is_flat(x)}
 
 
 def _decompositions(nodes: Nodes, orders: Orders) -> Iterator[tuple[Node, int, int]]:

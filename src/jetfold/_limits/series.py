@@ -26,8 +26,8 @@ class EvenSeries(NamedTuple):
     """The slope is zero up to rounding, and the coefficients are finite."""
 
 
-def even_series(formula: Node, variable: Node, terms: int) -> EvenSeries | None:
-    """`None` if, whatever the parameters, the series either does not hold or is zero."""
+def even_series(formula: Node, variable: Node, terms: int, or_zero: bool) -> EvenSeries | None:
+    """`None` if the series holds for no parameters, or is zero for all and not `or_zero`."""
     # With a seed of 1 the slope's terms would fold into one constant, and hide their sizes.
     seed = leaf(variable.type)
     (slope,) = push([formula], {variable: seed})
@@ -49,7 +49,7 @@ def even_series(formula: Node, variable: Node, terms: int) -> EvenSeries | None:
         (higher,) = push(derivatives[-1:], {variable: point[seed]})
         derivatives.append(p.or_zeros(higher, formula.type))
     even = _at(point, derivatives[1::2])
-    if _is_infinite(even[0]) or all(_is_zero_with(start, x) for x in even):
+    if _is_infinite(even[0]) or (not or_zero and all(_is_zero_with(start, x) for x in even)):
         return None
     coefficients = [x * (1 / math.factorial(2 * k)) for k, x in enumerate(even, 1)]
     for x in coefficients:

@@ -34,7 +34,7 @@ from jetfold._graph import (
 from jetfold._limits import regions, ties
 from jetfold._limits.decompositions import DECOMPOSITIONS
 from jetfold._limits.probes import probe
-from jetfold._limits.squares import KINKS
+from jetfold._limits.squares import is_kink
 from jetfold._rewrites.vanishing import CHANGE, undefined_from
 
 _MOST_RESULTS = 8
@@ -206,5 +206,5 @@ def _functions(outputs: Nodes, values: Node) -> _Functions:
         if x.size
     }
     return _Functions(
-        results, layouts, any(x.op.kinked or x.op in KINKS or not x.inexact for x in region)
+        results, layouts, any(x.op.kinked or is_kink(x) or not x.inexact for x in region)
     )

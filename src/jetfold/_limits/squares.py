@@ -19,9 +19,19 @@ class Kink(NamedTuple):
     """Two smooth nodes whose product is a node's square."""
     scalable: bool = True
     """The factors overflow and underflow no sooner than the node, so a scale may follow them."""
+    flat: bool = True
+    """Its rule gives zero derivatives at 0. Otherwise they are NaN."""
 
 
-KINKS = {p.ABS: Kink(lambda node: (node.args[0], node.args[0]))}
+def _root(square: Node) -> Factors | None:
+    return whole(square) if _is_sum_of_squares(square) else None
+
+
+KINKS = {
+    p.ABS: Kink(lambda x: (x.args[0], x.args[0])),
+    p.SQRT: Kink(lambda x: _root(x.args[0]), flat=False),
+    p.POW: Kink(lambda x: _root(x.args[0]) if p.value_of(x.args[1]) == 0.5 else None, flat=False),
+}
 
 MOVES: set[Primitive] = {p.RESHAPE, p.PERMUTE, p.BROADCAST, p.SLICE, p.DIAGONAL, p.TAKE, p.GATHER}
 """They only pick entries of their first argument, so they commute with a product."""
@@ -31,6 +41,35 @@ _DEPTH = 4
 
 def whole(square: Node) -> Factors:
     return square, p.full(1, square.type)
+
+
+def _is_sum_of_squares(x: Node, depth: int = 2 * _DEPTH) -> bool:
+    """Its slope then vanishes wherever it does, so its root is a norm."""
+    if not depth or not x.dtype.is_floating_point:
+        return False
+    if x.op is p.POW:
+        return p.value_of(x.args[1]) == 2
+    if x.op in (p.MUL, p.CONTRACT) and x.args[0] is x.args[1]:
+        return x.op is p.MUL or x.params["labels"][0] == x.params["labels"][1]
+    if x.op is p.ADD:
+        return all(_is_sum_of_squares(term, depth - 1) for term in x.args)
+    scales = x.op is p.DIV or (x.op is p.MUL and p.value_of(x.args[1]) is not None)
+    return (scales or x.op in (*MOVES, p.SUM)) and _is_sum_of_squares(x.args[0], depth - 1)
+
+
+def is_kink(x: Node) -> bool:
+    return x.op in KINKS and KINKS[x.op].factors(x) is not None
+
+
+def is_flat(norm: Node) -> bool:
+    return norm.op is p.CONCAT or KINKS[norm.op].flat
+
+
+def flattened(norm: Node) -> Node:
+    """With zero derivatives at 0. The selection on the way in keeps a cotangent from NaN."""
+    at_zero = p.eq(norm, 0)
+    args = [x if x.op is p.SCALAR else p.where(at_zero, 1, x) for x in norm.args]
+    return p.where(at_zero, 0, norm.op(*args, **norm.params))
 
 
 def _factors(x: Node, scaled: bool, depth: int = _DEPTH) -> Factors | None:
@@ -71,10 +110,17 @@ def smooth_product(a: Node, b: Node) -> Node | None:
     return None
 
 
+def smooth_square(x: Node) -> Node:
+    square = smooth_product(x, x)
+    return x * x if square is None else square
+
+
 def is_norm(x: Node) -> bool:
     """Whether a node is a Euclidean norm, or a join of such norms, each moved or scaled."""
-    sources = [_steps(part)[0] for part in x.args] if x.op is p.CONCAT else [x]
-    return x.inexact and all(y.op in KINKS and KINKS[y.op].factors(y) for y in sources)
+    if x.op is not p.CONCAT:
+        return x.inexact and is_kink(x)
+    sources = [_steps(part)[0] for part in x.args]
+    return x.inexact and all(is_kink(y) and is_flat(y) for y in sources)
 
 
 def _steps(x: Node) -> list[Node]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold._graph import Node, Primitive
+from jetfold._limits.squares import KINKS, Factors, Kink, smooth_square, whole
 from jetfold._lowerings.pointwise.activations import COS, SIGMOID, with_out
 from jetfold._lowerings.pointwise.arithmetic import binary, unary
 from jetfold._lowerings.pointwise.complex import absolute
@@ -130,6 +131,14 @@ XLOG1PY = _pair(
 # Circular and hyperbolic functions
 
 HYPOT = _pair("hypot", lambda t, y, a, b: t * (a / y), lambda t, y, a, b: t * (b / y))
+
+
+def _squared_hypotenuse(node: Node) -> Factors | None:
+    a, b = node.args
+    return None if p.value_of(a) or p.value_of(b) else whole(smooth_square(a) + smooth_square(b))
+
+
+KINKS[HYPOT] = Kink(_squared_hypotenuse, scalable=False, flat=False)
 
 
 def _over_squared_radius(x: Node, a: Node, b: Node) -> Node:
