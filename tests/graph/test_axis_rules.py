@@ -25,7 +25,7 @@ KEEP_NO_AXIS = {
     *("part", "element", "mapped", "push", "pull", "jacobian", "loop", "affine"),
     *("derivative", "along", "operators"),
     *("call", "scan", "repeat", "until", "impure_scan", "impure_repeat", "impure_until"),
-    "row_derivative",
+    *("row_derivative", "enclosed"),
 }
 
 

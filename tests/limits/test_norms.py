@@ -105,6 +105,40 @@ def test_a_norm_may_go_on_through_a_root():
         assert_close(hessian(lambda x, root=root: root(x.norm()))(ZERO), EYE)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("order", [2, 4])
+def test_a_distance_that_is_zero_only_up_to_rounding(order, dtype):
+    """The error is largest where the series hands over to the rules."""
+
+    def series(x):
+        s = 5 * x @ x
+        return -s / 6 + s**2 / 24 - s**2.5 / 45 + s**3 / 144
+
+    def operator(f):
+        return vmap(jetfold.laplacian(f if order == 2 else jetfold.laplacian(f)))
+
+    x = torch.logspace(-9, -2, 15, dtype=torch.float64)[:, None] * EYE[0]
+    found, bound = operator(lambda x: matern(x.norm()))(x.to(dtype)), torch.finfo(dtype).eps
+    assert_close(found.double(), operator(series)(x), rtol=4 * bound ** (1 / order), atol=0)
+
+
+def test_a_step_at_zero_is_kept():
+    f = lambda x: (x.norm().cos() + (x.norm() > 0),) * 2
+    curvature, value = jacfwd(grad(f, has_aux=True), has_aux=True)(EYE[0] * 1e-9)
+    assert value == 2
+    assert_close(curvature, -EYE)
+
+
+def test_a_small_distance_is_not_zero_for_a_short_length():
+    x, length = EYE[0] + EYE[1], 1e-10
+    expected = hessian(lambda x: matern(x.norm()))(x)
+    assert_close(hessian(lambda x: matern(x.norm(), length))(x * length) * length**2, expected)
+
+
+def test_a_square_may_cancel_the_curvature():
+    assert not hessian(lambda x: (x.norm().cos() + x.norm() ** 2 / 2).exp())(ZERO).any()
+
+
 def test_the_fourth_derivative():
     fourth = lambda f: hessian(hessian(f))(ZERO)
     series = lambda s: 1 - 5 / 6 * s + 25 / 24 * s * s

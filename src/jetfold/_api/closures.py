@@ -183,10 +183,6 @@ def _outermost(
     tracked = any(x.requires_grad for x in tensors)
 
     def forward(program: Program, call: Call) -> tuple[list[Tensor], _Forward]:
-        if program.limits is not None:
-            varied = {*range(len(primals)), *(i for i, x in enumerate(tensors) if x.requires_grad)}
-            attempt = functools.partial(forward, call=call)
-            return program.limits.run(attempt, tuple(sorted(varied)), 1 + tracked, tensors)
         if program.checked or program.assumed:  # a later derivative could not check the plan
             program = program.literal()
         if key not in program.derived:
@@ -200,7 +196,14 @@ def _outermost(
         results = linearised.split.forward(tensors, call)
         return results[:count], _Forward(linearised, call, results[count:])
 
-    results, (linearised, call, kept) = job.attempt(forward)
+    def with_limits(program: Program, call: Call) -> tuple[list[Tensor], _Forward]:
+        if program.limits is None:
+            return forward(program, call)
+        varied = {*range(len(primals)), *(i for i, x in enumerate(tensors) if x.requires_grad)}
+        attempt = functools.partial(forward, call=call)
+        return program.limits.run(attempt, tuple(sorted(varied)), 1 + tracked, tensors)
+
+    results, (linearised, call, kept) = job.attempt(with_limits)
 
     @_torch.hidden_from_dynamo
     def linear_map(vectors: Sequence[Tensor]) -> Sequence[Tensor]:

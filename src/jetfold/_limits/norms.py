@@ -5,16 +5,22 @@ elementwise chain y = f(r) that loses every term of
 
     f(r) = f(0) + f′(0) r + f″(0) s / 2 + f‴(0) r³ / 6 + f⁗(0) s² / 24 + …
 
-but the first. The even terms are polynomials in s, which is smooth. So where f′(0) is zero, y gains
-them, with s masked to the entries at which r is 0. Their values are zero, and their derivatives are
-the limits. For cos |w| that is y - s / 2, with the Hessian -I. Where f′(0) is not zero the function
-has a kink, and nothing is added. Whatever else the chain reads is a parameter of f.
+but the first. The even terms are polynomials in s, which is smooth. So where r and f′(0) are zero,
+they take the place of y, and their derivatives are the limits. For cos |w| that is 1 - s / 2, with
+the Hessian -I. Where f′(0) is not zero the function has a kink, and y stays as it is. Whatever else
+the chain reads is a parameter of f.
+
+Close to 0 the rules divide f′(r), which is mostly rounding, by r. So the series also takes over for
+a distance that is zero only up to rounding, as long as it is the more accurate of the two.
 
 A norm that is spelt with `sqrt` or `hypot` has derivatives of NaN at 0. Its chain is built again on
 a flat one, and gains a term that restores the NaN at a kink.
 """
 
+import functools
 from typing import NamedTuple
+
+import torch
 
 from jetfold import _primitives as p
 from jetfold._graph import (
@@ -22,6 +28,7 @@ from jetfold._graph import (
     Nodes,
     ancestors,
     between,
+    carry_over,
     consumers,
     leaf,
     rebuild,
@@ -44,9 +51,19 @@ class _Formula(NamedTuple):
     """In scalar leaves: the chain's variable and the parameters."""
     parameters: dict[Node, Node]
     """What each leaf stands for. Like the next two, that broadcasts to the node's shape."""
-    at_zero: Node
+    norm: Node
     square: Node
-    """Masked to the entries at which the norm is zero."""
+
+
+def _radius(norm: Node, order: int) -> float:
+    """Beyond it, rounding spoils no derivative of that order. The rule of `abs` has no quotient."""
+    return 0 if norm.op is p.ABS or order < 2 else torch.finfo(norm.dtype).eps ** (1 / order)
+
+
+def is_near_zero(norm: Node, order: int) -> Node:
+    """Only a join may hold a norm that is negated."""
+    size = p.ABS(norm) if norm.op is p.CONCAT else norm
+    return size <= _radius(norm, order)
 
 
 def smooth_norms(outputs: Nodes, orders: dict[Node, int]) -> tuple[list[Node], list[Node]]:
@@ -156,27 +173,27 @@ class _Chain:
 
     def __init__(self, members: dict[Node, None], frontier: Nodes, order: int) -> None:
         self.norm, self.terms = next(iter(members)), max(order // 2, 1)
-        self.is_flat = is_flat(self.norm)
+        self.is_flat, self.radius = is_flat(self.norm), _radius(self.norm, order)
         self.variable = _scalar_leaf(self.norm)
         self.frontier = set(frontier) - {self.norm}
         self._formulas: dict[Node, _Formula] = {}
         self._flat: dict[Node, Node] = {}
         self._leaves: dict[Node, Node] = {}
         self._finished: dict[Node, Node] = {}
-        self._gained = False
+        self._gained = self._reads_square = False
 
     def follow(self, node: Node, args: Nodes, new: Node) -> None:
         """`new` is the member `node`, rebuilt on `args`."""
         if node is self.norm:
-            at_zero = p.eq(new, 0)
-            formula = _Formula(self.variable, {}, at_zero, p.where(at_zero, square_of(new), 0))
+            formula = _Formula(self.variable, {}, new, square_of(new))
         elif node.op in MOVES:
             formula = self._moved(node, args)
         else:
             known = [self._formulas[arg] for arg in node.args if arg in self._formulas]
             parameters = {x: value for own in known for x, value in own.parameters.items()}
+            operand = functools.partial(self._operand, known[0].square, parameters)
             scalars = [
-                self._formulas[old].scalar if old in self._formulas else self._leaf(x, parameters)
+                self._formulas[old].scalar if old in self._formulas else operand(x)
                 for old, x in zip(node.args, args, strict=True)
             ]
             scalar = node.op(*scalars, **node.params)
@@ -188,6 +205,16 @@ class _Chain:
             self._flat[node] = flattened(new)
         else:
             self._flat[node] = rebuild(node, list(map(self._flat.get, node.args, args)))
+
+    def _operand(self, square: Node, parameters: dict[Node, Node], x: Node) -> Node:
+        """A power of the norm was built from its square, but is no parameter of f."""
+        path = between([square], [x])
+        if (x is not square and not path) or not all(step.op.elementwise for step in path):
+            return self._leaf(x, parameters)
+        self._reads_square = True
+        others = {arg for step in path for arg in step.args} - {square, *path}
+        scalars = {z: self._leaf(z, parameters) for z in sorted(others, key=lambda z: z.serial)}
+        return carry_over([x], {**scalars, square: self.variable * self.variable})[0]
 
     def _leaf(self, x: Node, parameters: dict[Node, Node]) -> Node:
         if x.op is p.SCALAR:
@@ -206,8 +233,8 @@ class _Chain:
             for x, value in before.parameters.items()
         }
         (scalar,) = rewrite([before.scalar], lambda *_: None, renamed)
-        at_zero, square = (_moved(node, args, x) for x in (before.at_zero, before.square))
-        return _Formula(scalar, parameters, at_zero, square)
+        norm, square = (_moved(node, args, x) for x in (before.norm, before.square))
+        return _Formula(scalar, parameters, norm, square)
 
     def has_terms(self, norm: Node) -> bool:
         return norm is self.norm and self._gained
@@ -216,26 +243,33 @@ class _Chain:
         if node not in self.frontier:
             return new
         if node not in self._finished:
-            terms = self._terms(self._formulas[node])
-            self._gained = self._gained or terms is not None
-            self._finished[node] = new if terms is None else self._flat[node] + terms
+            limited = self._limited(self._formulas[node], self._flat[node])
+            self._gained = self._gained or limited is not None
+            self._finished[node] = new if limited is None else limited
         return self._finished[node]
 
-    def _terms(self, formula: _Formula) -> Node | None:
-        series = even_series(formula.scalar, self.variable, self.terms, not self.is_flat)
+    def _limited(self, formula: _Formula, y: Node) -> Node | None:
+        or_zero = self._reads_square or not self.is_flat  # otherwise y already has zero derivatives
+        series = even_series(formula.scalar, self.variable, self.terms, or_zero)
         if series is None:
             return None
         fixed = {x: p.DETACH(z) for x, z in formula.parameters.items()}
-        (holds,) = substitute([series.holds], fixed)
+        r = p.DETACH(formula.norm)
+        holds, fits = substitute([series.holds, series.fits], {**fixed, self.variable: r})
+        near = at_zero = p.eq(r, 0)
+        if self.radius:
+            near |= (p.ABS(r) <= self.radius) & fits
         # Elsewhere a coefficient's own derivative may be infinite, and its cotangent of zero would
         # come out as NaN. A selection on the way in stops that.
-        needed = holds & formula.at_zero
+        needed = holds & near
         guarded = {x: p.where(needed, z, fixed[x]) for x, z in formula.parameters.items()}
-        coefficients = [p.where(holds, c, 0) for c in substitute(series.coefficients, guarded)]
-        square, total = p.like(formula.square, coefficients[0]), coefficients[-1]
-        for coefficient in reversed(coefficients[:-1]):
+        value, *coefficients = substitute([series.value, *series.coefficients], guarded)
+        square = p.like(p.where(near, formula.square, 0), y)
+        total, *lower = (p.where(holds, c, 0) for c in reversed(coefficients))
+        for coefficient in lower:
             total = total * square + coefficient
-        if self.is_flat:
-            return total * square
-        kinked = formula.at_zero & ~holds
-        return total * square + p.where(kinked, p.SQRT(p.where(kinked, square, 1)), 0)
+        y = p.where(needed, value, y)
+        if not self.is_flat:
+            kinked = at_zero & ~holds
+            y += p.where(kinked, p.SQRT(p.where(kinked, square, 1)), 0)
+        return y + total * square

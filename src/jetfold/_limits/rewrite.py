@@ -12,7 +12,7 @@ from jetfold._graph import Node, Nodes, ancestors, between, consumers
 from jetfold._limits.decompositions import DECOMPOSITIONS
 from jetfold._limits.enclosed import ENCLOSED, lowered_again
 from jetfold._limits.modes import functions_of_vectors, modes_used
-from jetfold._limits.norms import smooth_norms
+from jetfold._limits.norms import is_near_zero, smooth_norms
 from jetfold._limits.opening import opened
 from jetfold._limits.orders import Orders
 from jetfold._limits.spectra import SPECTRA, smooth_spectrum
@@ -69,7 +69,7 @@ def take_limits(outputs: Nodes, tracked: Collection[Node] = (), later: int = 1) 
     written = ancestors(plain)
     if not set(written).issuperset(singular):
         return Limited(exact, plain, [])
-    tests = [*flags, *(p.eq(x, 0) for x in norms)]
+    tests = [*flags, *(is_near_zero(x, orders.of(x)) for x in norms)]
     # A second derivative of one vector passes through all the others.
     tests += [is_tied(x, modes_used(x, users, ends) if k == 1 else None) for x, k in bases.items()]
     tests += [SPECTRA[whole.op].is_near(whole, order) for whole, order in spectra.items()]

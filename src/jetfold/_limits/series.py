@@ -11,19 +11,22 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._autodiff.forward import push, tangents_of
-from jetfold._graph import Node, Nodes, ancestors, between, leaf, rewrite
+from jetfold._graph import Node, Nodes, ancestors, between, leaf, rewrite, substitute
 
 _ROUNDINGS = 8
 """A slope within this many times the estimate of its rounding error counts as zero."""
 
 
 class EvenSeries(NamedTuple):
-    """All are formulas in the parameters alone."""
+    """All but the last are formulas in the parameters alone."""
 
+    value: Node
     coefficients: list[Node]
     """Of the variable's square, its fourth power, and so on."""
     holds: Node
     """The slope is zero up to rounding, and the coefficients are finite."""
+    fits: Node
+    """At the variable r, the series' curvature is off by less than f′(r) / r is by rounding."""
 
 
 def even_series(formula: Node, variable: Node, terms: int, or_zero: bool) -> EvenSeries | None:
@@ -38,8 +41,8 @@ def even_series(formula: Node, variable: Node, terms: int, or_zero: bool) -> Eve
     if _is_infinite(value) or _is_infinite(start):
         return None
     holds = p.eq(start, 0)
+    (error,) = _at(point, [_rounding_error(slope, list(point))])
     if p.value_of(start) != 0:
-        (error,) = _at(point, [_rounding_error(slope, list(point))])
         holds = (p.ABS(start) <= error * _ROUNDINGS) & (error < math.inf)
     if p.value_of(holds) is False:
         return None
@@ -55,9 +58,17 @@ def even_series(formula: Node, variable: Node, terms: int, or_zero: bool) -> Eve
     for x in coefficients:
         finite = p.ABS(x) < math.inf
         holds = finite if p.value_of(holds) else holds & finite
-    if any(x.args and not x.op.elementwise for x in ancestors([*coefficients, holds])):
+    (curvature,) = substitute(derivatives[1:2], {seed: point[seed]})
+    r, miss = p.ABS(p.like(variable, curvature)), curvature
+    for k, x in enumerate(even):
+        miss -= x * r ** (2 * k) * (1 / math.factorial(2 * k))
+    error += p.ABS(even[0]) * r * torch.finfo(r.dtype).eps
+    (noise,) = _at(point, [_rounding_error(formula, [variable])])
+    has_no_step = p.ABS(formula - value) <= noise * _ROUNDINGS + p.ABS(even[0]) * r * r
+    fits = has_no_step & (p.ABS(miss) * r <= error * _ROUNDINGS)
+    if any(x.args and not x.op.elementwise for x in ancestors([*coefficients, holds, fits])):
         return None
-    return None if p.value_of(holds) is False else EvenSeries(coefficients, holds)
+    return None if p.value_of(holds) is False else EvenSeries(value, coefficients, holds, fits)
 
 
 def _is_infinite(x: Node) -> bool:

@@ -113,7 +113,7 @@ def _decomposed_jvp(node: Node, tangents: Tangents) -> Tangents | None:
 DECOMPOSED = Primitive(
     "decomposed",
     lambda a, *rest, count, rule: [x.type for x in rest[:count]],
-    None,
+    lambda a, *rest, count, rule: [x.clone() for x in rest[:count]],
     jvp=_decomposed_jvp,
     batch=batch_leading(),
     axes=axis_rules.leading(2),
