@@ -325,3 +325,14 @@ def test_the_plain_program_comes_back_once_no_call_meets_a_zero(monkeypatch):
     for _ in range(20):
         f(EYE[0])
     assert programs[-1] is programs[0] is not programs[1]
+
+
+@pytest.mark.parametrize("norm", [torch.norm, ROOTS["sqrt"]])
+def test_values_that_python_has_read_keep_their_limits(norm):
+    def f(x):
+        r = norm(x)
+        assert r < 1
+        return torch.linalg.cholesky(matern(r) * EYE).trace()
+
+    assert_close(jacrev(grad(f))(ZERO), -2.5 * EYE)
+    assert_close(jetfold.jvp(grad(f), (ZERO,), (EYE[0],))[1], -2.5 * EYE[0])

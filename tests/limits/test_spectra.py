@@ -189,3 +189,17 @@ def test_the_function_may_be_mapped_over_the_values():
     by_values = lambda f: vmap(indexed)(linalg.eigvalsh(f.mT @ f)).sum()
     by_invariants = lambda f: sum(FUNCTIONS["indexed"][1](c) for c in f.mT @ f)
     close(hessian(by_values)(points), functional.hessian(by_invariants, points))
+
+
+def test_values_that_python_has_read_keep_their_limits():
+    def curvature(of_values):
+        def f(x):
+            result = of_values(values := SPECTRA["eigvalsh"](x))
+            assert values.min() > 0 and result.isfinite()
+            return result
+
+        return hessian(f)(x)
+
+    x, (by_values, by_invariants) = deformations()[3], FUNCTIONS["sum"]
+    close(curvature(by_values), functional.hessian(lambda x: by_invariants(x.T @ x), x))
+    assert curvature(UNDEFINED["maximum"]).isnan().any()

@@ -59,6 +59,11 @@ def solved(a):
     return vectors @ (vectors.T @ torch.arange(3.0).double() / values)
 
 
+def by_a_system(a):
+    values, vectors = eigh(a)
+    return linalg.solve(vectors.T, (vectors * values.exp()).T)
+
+
 def polar(a):
     u, _, vh = linalg.svd(a, full_matrices=False)
     return u @ vh
@@ -90,6 +95,7 @@ SMOOTH = {
     "by modes": by_modes,
     "descending": descending,
     "solved": solved,
+    "by a system": by_a_system,
     "polar": polar,
     "kabsch": kabsch,
     "thresholded": thresholded,
@@ -216,6 +222,16 @@ def test_a_function_that_tells_the_tied_vectors_apart_has_no_slope(f, mode):
 @pytest.mark.parametrize("mode", [jacfwd, jacrev])
 def test_a_function_that_is_only_stationary_has_no_slope(mode):
     assert mode(lambda a: eigh(a)[1][0, 0] ** 4)(diagonal(1, 1, 2)).isnan().any()
+
+
+def test_a_kink_on_the_tie_is_not_taken_for_smooth():
+    assert jacfwd(of_matrix(torch.relu))(diagonal(0, 0, 1)).isnan().any()
+
+    def rebuilt(a):
+        u, s, vh = linalg.svd(a)
+        return u * s.relu() @ vh
+
+    close(jacfwd(rebuilt)(turned(0, 0, 2)).view(9, 9), torch.eye(9).double())
 
 
 def test_a_matrix_that_is_not_symmetric_has_a_limit_unless_it_is_defective():

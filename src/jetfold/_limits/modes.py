@@ -20,7 +20,7 @@ from jetfold._limits.decompositions import DECOMPOSITIONS
 _LONGEST, _MOST_FUNCTIONS = 150, 8
 _LARGEST = 16
 """Of a node that has lost the modes' axis, as a multiple of the matrix."""
-_SELECTIONS = (p.SLICE, p.FLIP, p.PERMUTE, p.RESHAPE)
+_SELECTIONS = (p.SLICE, p.FLIP, p.PERMUTE, p.RESHAPE, p.PRECOMPUTED)
 
 
 class Function(NamedTuple):
@@ -43,7 +43,7 @@ class _Search:
             index = node.params["index"]
             self.modes[node] = {node.ndim + self.rules.axes[index]}
             self.degrees[node] = int(index != self.rules.part)
-        elif node.op is PART or _is_smooth(node):
+        elif node.op in (PART, p.PRECOMPUTED) or _is_smooth(node):
             self._follow(node)
         return node in self.modes
 
@@ -52,7 +52,7 @@ class _Search:
         if node.op in (p.MUL, p.CONTRACT):
             self.degrees[node] = min(sum(degrees), 2)
         else:
-            is_linear = node.op.linear or regions.only_scales(node, self.modes)
+            is_linear = node.op.linear or node.op.view or regions.only_scales(node, self.modes)
             self.degrees[node] = max(degrees) if is_linear else 2 * any(degrees)
         axes = self._axes(node)
         if axes is None:

@@ -128,7 +128,7 @@ def _members(norm: Node, users: regions.Users, longest: int) -> dict[Node, None]
         inside = [arg for arg in node.args if arg in views]
         if node.op in MOVES and inside == [node.args[0]]:
             views[node] = _moved(node, node.args, views[inside[0]])
-        elif (
+        elif node.op is p.PRECOMPUTED or (
             node.op.elementwise
             and (node.op is p.ABS or node.op not in KINKS or not is_flat(node))
             and not node.dtype.is_complex
@@ -140,7 +140,8 @@ def _members(norm: Node, users: regions.Users, longest: int) -> dict[Node, None]
         return node in views
 
     members = regions.grown(norm, users, admits, longest)
-    is_idle = lambda x: x.op in MOVES or not x.inexact or regions.only_scales(x, members)
+    passes_on = {*MOVES, p.PRECOMPUTED}
+    is_idle = lambda x: x.op in passes_on or not x.inexact or regions.only_scales(x, members)
     regions.trim(members, users, is_idle)
     return members
 
@@ -186,6 +187,8 @@ class _Chain:
         """`new` is the member `node`, rebuilt on `args`."""
         if node is self.norm:
             formula = _Formula(self.variable, {}, new, square_of(new))
+        elif node.op is p.PRECOMPUTED:
+            formula = self._formulas[node.args[0]]
         elif node.op in MOVES:
             formula = self._moved(node, args)
         else:

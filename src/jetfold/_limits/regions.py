@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from jetfold import _primitives as p
-from jetfold._graph import Node
+from jetfold._graph import Node, rewrite
 
 Users = Mapping[Node, Sequence[Node]]
 
@@ -65,3 +65,9 @@ def is_plain(node: Node) -> bool:
         and not (op.barrier or op is p.VARIABLE)
         and all(x.device == node.device for x in node.args)
     )
+
+
+def elsewhere(y: Node, arguments: Mapping[Node, Node | list[Node]]) -> Node:
+    """A function of other arguments, for which the values that tracing computed do not hold."""
+    forget = lambda node, args: args[0] if node.op is p.PRECOMPUTED else None
+    return rewrite([y], forget, dict(arguments))[0]

@@ -121,7 +121,9 @@ def smooth_spectrum(outputs: Nodes, whole: Node, order: int, is_last: bool) -> l
 def _slopes(y: Node, values: Node, point: Node) -> tuple[Node, Node]:
     """The gradient and the Hessian of each result, matrix by matrix, at other values."""
     x, count = leaf(values.type), values.shape[-1]
-    (y,) = substitute([y], {values: x})
+    inside = {values, *between([values], [y])}
+    others = {z: z for node in inside for z in node.args if z not in inside}
+    y = regions.elsewhere(y, {**others, values: x})
 
     def along(tangent: Node, results: Node) -> Node:
         (pushed,) = push([results], {x: p.broadcast(tangent, x.shape)})

@@ -54,7 +54,8 @@ def _is_sum_of_squares(x: Node, depth: int = 2 * _DEPTH) -> bool:
     if x.op is p.ADD:
         return all(_is_sum_of_squares(term, depth - 1) for term in x.args)
     scales = x.op is p.DIV or (x.op is p.MUL and p.value_of(x.args[1]) is not None)
-    return (scales or x.op in (*MOVES, p.SUM)) and _is_sum_of_squares(x.args[0], depth - 1)
+    keeps = scales or x.op in (*MOVES, p.SUM, p.PRECOMPUTED)
+    return keeps and _is_sum_of_squares(x.args[0], depth - 1)
 
 
 def is_kink(x: Node) -> bool:

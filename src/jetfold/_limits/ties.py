@@ -105,6 +105,8 @@ class Parting(NamedTuple):
 
     masks: list[Node]
     joined: Node
+    nudged: Node
+    """Parted again by a few units of rounding. On the tie itself, a kink would look smooth."""
     offsets: Node
     """Distinct multiples of the unit for the values that tie, and 0 for the others."""
     unit: Node
@@ -126,7 +128,8 @@ def parting(values: Node, masks: Sequence[Node]) -> Parting:
     ignored = groups | p.unsqueeze(p.eq(ranks, 0), -1)
     gaps = p.where(ignored, math.inf, _magnitude(_pairwise(values, -1)))
     crowding = p.sum_((p.reshape(unit, (*unit.shape, 1, 1)) / gaps) ** 2, (-2, -1))
-    return Parting(masks, _means(values, groups), offsets, unit, unit * p.RSQRT(crowding + 1))
+    joined, room = _means(values, groups), unit * p.RSQRT(crowding + 1)
+    return Parting(masks, joined, _nudged(joined, ranks - is_tied), offsets, unit, room)
 
 
 def parted(values: Node, ascending: bool) -> Node:
@@ -134,8 +137,12 @@ def parted(values: Node, ascending: bool) -> Node:
     places = p.iota(values.shape[-1], values.device)
     ahead = _pairwise(places, -1) > 0 if ascending else _pairwise(places, -1) < 0
     ranks = p.sum_(p.like(_ties(values) & ahead, values), -1)
-    step = p.ABS(values) * (2 * _eps(values)) + math.sqrt(torch.finfo(values.dtype).tiny)
-    return p.ADD(values, ranks * step)
+    return _nudged(values, ranks)
+
+
+def _nudged(values: Node, ranks: Node) -> Node:
+    step = _magnitude(values) * (2 * _eps(values)) + math.sqrt(torch.finfo(values.dtype).tiny)
+    return values + ranks * step
 
 
 def _near(gaps: Node, sizes: Node, largest: Node, order: int) -> Node:

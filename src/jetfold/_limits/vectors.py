@@ -25,11 +25,12 @@ import torch
 from jetfold import _primitives as p
 from jetfold._autodiff.forward import push
 from jetfold._autodiff.reverse import pull
-from jetfold._graph import Node, Nodes, ancestors, carry_over, consumers, leaf, rewrite, substitute
+from jetfold._graph import Node, Nodes, ancestors, consumers, leaf, rewrite, substitute
 from jetfold._limits import ties
 from jetfold._limits.decompositions import DECOMPOSITIONS
 from jetfold._limits.modes import Function, functions_of_vectors
 from jetfold._limits.probes import generic, probe
+from jetfold._limits.regions import elsewhere
 from jetfold._rewrites.vanishing import CHANGE, fold_vanishing, undefined_from
 
 _HIGHEST_ORDER = 2
@@ -161,14 +162,16 @@ class _Flow:
             alike = are_within(math.sqrt(eps), wide, values, wide.unit)[0]
             values = p.where(p.unsqueeze(alike, -1), flushed, values)
         parting = self._parting(values)
-        verdicts = are_within(_ROUNDINGS * eps, parting, parting.joined, parting.room)
+        is_kinked = any(x.op.kinked for x in ancestors(terms[:1]))
+        point = parting.nudged if is_kinked else parting.joined
+        verdicts = are_within(_ROUNDINGS * eps, parting, point, parting.room)
         return parting, [x & _any(parting.masks) for x in verdicts]
 
     def series(self, function: Function, arguments: dict[Node, Node], order: int) -> Node:
         """The function with its limits, and with these arguments for its parameters."""
         leaves = {x: x if x.op is p.SCALAR else leaf(x.type) for x in arguments}
         parameters = {leaves[x]: z for x, z in arguments.items() if leaves[x] is not x}
-        (formula,) = carry_over([function.result], {**leaves, self.whole: self.parted})
+        formula = elsewhere(function.result, {**leaves, self.whole: self.parted})
         terms = self._terms(formula, min(order, _HIGHEST_ORDER))
         parting, smoothness = self._smoothness(terms, parameters, order <= _HIGHEST_ORDER)
 
