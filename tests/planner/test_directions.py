@@ -80,6 +80,54 @@ def test_thousands_of_inputs_make_no_square_value():
         assert report.peak_bytes < 2000 * 2000
 
 
+def largest(x):
+    return x.topk(RANK).indices
+
+
+# name: (vectors, the entries that are read)
+ENTRIES = {
+    "diagonal": (RANK + 2, lambda h, i: h.diagonal()[i].sum()),
+    "weighted": (RANK + 2, lambda h, i: (h.diagonal() * torch.arange(len(h)))[i].sum()),
+    "pairs": (RANK + 2, lambda h, i: h[i, i].sum()),
+    "other pairs": (2 * RANK + 2, lambda h, i: h[i, i - len(h) + 1 - 2 * i.sign()].sum()),
+    "block": (RANK + 2, lambda h, i: h[i[:, None], i].square().sum()),
+    "rows, then columns": (RANK + 2, lambda h, i: h[i][:, i].square().sum()),
+    "one by one": (5, lambda h, i: h[3, 3] + h[7, 7] + h[-1, -1]),
+    "scattered": (6, lambda h, i: h[3, 7] + h[1, -1]),
+    "adjacent": (4, lambda h, i: h[3, 4] * h[4, 4] + h[3, 3]),
+}
+
+
+def entries_of(net, name):
+    return lambda x: ENTRIES[name][1](hessian(lambda y: net(y)[0])(x), largest(x))
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_a_few_entries_cost_a_vector_each_and_no_square_value(name):
+    at_a_point = lambda net: entries_of(net, name)
+    assert vectors_per_point(at_a_point, 30, 1, points=64, width=256) <= ENTRIES[name][0]
+    report = jetfold.explain(entries_of(mlp([2000, 16, 1]), name), randn(2000))
+    assert report.peak_bytes < 2000 * 2000
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_every_plan_for_a_few_entries_agrees_with_the_nesting(name):
+    net = mlp([40, 3, 1])
+    operator = vmap(entries_of(net, name))
+    assert_every_plan_agrees(operator, randn(2, 40).requires_grad_(), [*net.parameters()])
+
+
+def test_new_indices_keep_the_plan():
+    net, x = mlp([40, 3, 2]), randn(5, 40)
+    estimate = vmap(lambda x, i: hessian(net)(x)[:, i, i].sum(-1), (0, None))
+    whole = vmap(hessian(net))(x)
+    for i in torch.randint(-40, 40, (3, 4)):
+        torch.testing.assert_close(estimate(x, i), whole[..., i, i].sum(-1))
+        assert "along values" in str(jetfold.explain(estimate, x, i))
+    with pytest.raises(IndexError):
+        estimate(x, i + 80)
+
+
 def _steps(a):
     """Functions of a tensor whose axes are all of size 3, and of three values."""
     m, v = a[0], a[1, 0]

@@ -15,8 +15,9 @@ from jetfold._graph import (
     asymptotic,
     axes_with,
     axis_rules,
+    typical,
 )
-from jetfold._primitives.constant import BASIS
+from jetfold._primitives.constant import BASIS, TABLE
 from jetfold._primitives.shape import (
     BROADCAST,
     PERMUTE,
@@ -65,12 +66,21 @@ def _source(x: Node, axis: int, start: int, count: int, step: int) -> tuple[Node
     return x, start, step
 
 
+def _spreads(x: Node) -> bool:
+    """`take` is known by its name, since it is built on this file."""
+    places = x.op is EMBED or (x.op.name == "take" and x.args[1].op is TABLE)
+    return places and typical(x.size) >= _LONG_STACK * typical(x.args[0].size)
+
+
 def _is_cheap_to_slice(x: Node, axis: int, count: int) -> bool:
     """Whether to slice a node's arguments and not its result.
 
     That holds for any kept axis, but the whole node may have other users, and its work would then
-    be done twice. So only views, and joins of a few single entries, take part.
+    be done twice. So only views, joins of a few single entries, and nodes that spread a few entries
+    over a long axis take part.
     """
+    if count == 1 and _spreads(x) and x.params["axis"] != axis:
+        return True
     if x.op in (CONCAT, EMBED) and (own := x.params["axis"]) != axis:
         single = all(part.shape[own] == 1 for part in x.args)
         return single and (x.op is EMBED or (count == 1 and len(x.args) <= 16))
@@ -97,6 +107,9 @@ def _simplify_slice(x: Node, axis: int, start: int, count: int, step: int) -> No
         if miss or not 0 <= position < inner.shape[axis]:
             return zeros(x.type.with_shape(shape))
         return narrow(inner, axis, position, 1)
+    if x.op is DIAGONAL_MATRIX and count == 1 and axis >= x.ndim - 2:
+        entry = unsqueeze(narrow(inner, -1, start, 1), -1)
+        return embed(entry, 2 * x.ndim - 3 - axis, start, x.shape[-1])
     if x.op is BASIS and count == 1:
         return embed(full(1, x.type.with_shape((1, 1))), 1 - axis, start, x.shape[0])
     return None

@@ -8,6 +8,7 @@ along the r columns of σ and along b, which is r + 1 lanes whatever n is.
 The pass follows each block through products, sums, diagonals and slices, and keeps what it has met
 as one einsum. Where an axis of the block has been summed over, the factors that carry this axis are
 its directions. A factor such as σ σᵀ, which carries two axes, is taken apart first.
+An index tensor is a factor of one-hot rows, so `H[i, i]` costs a lane for each index in `i`.
 """
 
 import functools
@@ -18,8 +19,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Nodes, Results, ancestors, carry_over, consumers, rewrite
+from jetfold._graph import Node, Nodes, Results, ancestors, carry_over, consumers, rewrite, typical
 from jetfold._planner.derivative import ALONG, DERIVATIVE, Single, is_block, may_change_mode, single
+from jetfold._planner.forms.lookups import Lookup, as_lookup, one_hot
 
 Labels = tuple[int | None, ...]
 """For each axis. One of size 1 has `None`."""
@@ -75,10 +77,11 @@ def along_values(outputs: Nodes) -> list[Node]:
     }
     continued: dict[Node, Node] = {}
     for node in nodes:
-        open_args = [x for x in node.args if x in einsums and not einsums[x].is_finished()]
+        args = node.args if (lookup := as_lookup(node)) is None else (lookup.source,)
+        open_args = [x for x in args if x in einsums and not einsums[x].is_finished()]
         if open_args and node not in einsums:
             arg = max(open_args, key=lambda x: len(einsums[x].block.axes))
-            if node.args.count(arg) == 1 and (found := follow(node, arg, einsums[arg])):
+            if args.count(arg) == 1 and (found := follow(node, arg, einsums[arg])):
                 einsums[node], continued[node] = found, arg
     users, done = consumers(nodes), dict[Node, Results]()
 
@@ -115,6 +118,8 @@ class _Follower:
         op, params = node.op, node.params
         if node.batched or len(x.factors) >= _MOST_FACTORS:
             return None
+        if (lookup := as_lookup(node)) is not None and lookup.source is arg:
+            return self._looked_up(lookup, x, node)
         if op is p.PERMUTE:
             return x._replace(labels=tuple(x.labels[axis] for axis in params["dims"]))
         if p.is_squeeze(node):
@@ -137,6 +142,27 @@ class _Follower:
             names[place] = label if names.get(place) is None else names[place]
         factor = _labelled(1 / other if op is p.DIV else other, places[1 - side], names)
         return x._replace(factors=(*x.factors, factor), labels=tuple(names[k] for k in places[2]))
+
+    def _looked_up(self, lookup: Lookup, x: _Einsum, like: Node) -> _Einsum | None:
+        """It declines unless the indices are few, and pick among the directions."""
+        span = slice(lookup.axis, lookup.axis + len(lookup.indices))
+        rank, new = x.block.output.ndim, self._labels(lookup.shape)
+        if not (_named(x.own[rank:]) - _named(x.own[:rank])).issuperset(x.labels[span]):
+            return None
+        own, factors = list(x.own), list(x.factors)
+        picked = zip(lookup.indices, x.labels[span], lookup.source.shape[span], strict=True)
+        for index, label, size in picked:
+            if not 0 < 2 * typical(index.size) <= typical(size):
+                return None
+            at = _labelled(index, range(len(new) - index.ndim, len(new)), dict(enumerate(new)))
+            factors = [_factor_at(factor, label, at) for factor in factors]
+            rows = p.reshape(p.like(one_hot(index, size), like), (*index.shape, size))
+            # On a diagonal two dimensions share the label, and each gets the rows.
+            for k in (k for k, name in enumerate(x.own) if name == label):
+                own[k] = next(self._fresh)
+                factors.append(_Factor(rows, (*at.labels, own[k])))
+        kept = (*x.labels[: span.start], *new, *x.labels[span.stop :])
+        return x._replace(own=tuple(own), factors=tuple(factors), labels=kept)
 
     def taken_apart(self, x: _Einsum) -> _Einsum:
         axes = [_named(x.own[span.start : span.stop]) for span in x.spans()]
@@ -220,6 +246,15 @@ def _sliced(x: _Einsum, params: Mapping[str, int]) -> _Einsum:
         return x
     labels = tuple(None if own == label else own for own in x.labels)
     return _identified(x._replace(labels=labels), label, None)
+
+
+def _factor_at(factor: _Factor, label: int | None, index: _Factor) -> _Factor:
+    node, labels = factor
+    while label in labels:
+        axis = labels.index(label)
+        node = p.take(node, index.node, axis)
+        labels = (*labels[:axis], *index.labels, *labels[axis + 1 :])
+    return _Factor(node, labels)
 
 
 def _rewritten(x: _Einsum, node: Node, current: Callable[[Nodes], list[Node]]) -> Node | None:
