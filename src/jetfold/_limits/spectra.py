@@ -33,7 +33,9 @@ from jetfold._graph import (
 )
 from jetfold._limits import regions, ties
 from jetfold._limits.decompositions import DECOMPOSITIONS
+from jetfold._limits.parting import joined, parted
 from jetfold._limits.probes import probe
+from jetfold._limits.quotients import needs_limit, quotients_at
 from jetfold._limits.squares import is_kink
 from jetfold._rewrites.vanishing import CHANGE, undefined_from
 
@@ -82,18 +84,18 @@ def smooth_spectrum(outputs: Nodes, whole: Node, order: int, is_last: bool) -> l
     fixed = whole.op(p.DETACH(matrix), **whole.params)
     start, change = fixed[rules.part], CHANGE(matrix)
     shift, couplings = spectrum.expansion(fixed, change)
-    point = ties.joined(start)
+    point = joined(start)
     if found.kinked:
-        point = ties.parted(point, spectrum.ascending)
+        point = parted(point, spectrum.ascending)
     slopes = [_slopes(y, values, point) for y in found.results.values()]
     quotients = [
-        [ties.quotients(start, point, c.sign, *own, order) for own in slopes] for c in couplings
+        [quotients_at(start, point, c.sign, *own, order) for own in slopes] for c in couplings
     ]
 
     # Up to the second order the expansion is exact, and cheaper than the rules of the vectors.
     expanded = is_last and order == 2
     left_out = [
-        c.pairs if expanded else c.pairs & ties.needs_limit(own)
+        c.pairs if expanded else c.pairs & needs_limit(own)
         for c, own in zip(couplings, quotients, strict=True)
     ]
     moved = start + shift

@@ -29,6 +29,7 @@ from jetfold._graph import Node, Nodes, ancestors, consumers, leaf, rewrite, sub
 from jetfold._limits import ties
 from jetfold._limits.decompositions import DECOMPOSITIONS
 from jetfold._limits.modes import Function, functions_of_vectors
+from jetfold._limits.parting import Parting, parting_of
 from jetfold._limits.probes import generic, probe
 from jetfold._limits.regions import elsewhere
 from jetfold._rewrites.vanishing import CHANGE, fold_vanishing, undefined_from
@@ -107,10 +108,10 @@ class _Flow:
         fold = functools.partial(fold_vanishing, vanished={self.s})
         return rewrite(terms, fold, {self.s: p.like(0, self.s)})
 
-    def _parting(self, values: Node) -> ties.Parting:
-        return ties.parting(values, self.rules.ties(self.rules.with_values(self.known, values)))
+    def _parting(self, values: Node) -> Parting:
+        return parting_of(values, self.rules.ties(self.rules.with_values(self.known, values)))
 
-    def _at(self, parting: ties.Parting, results: Nodes, change: Node) -> dict[Node, Node]:
+    def _at(self, parting: Parting, results: Nodes, change: Node) -> dict[Node, Node]:
         leaves = [*self.results, *self.masks, self.offsets, self.change]
         return dict(zip(leaves, [*results, *parting.masks, parting.offsets, change], strict=True))
 
@@ -138,7 +139,7 @@ class _Flow:
 
     def _smoothness(
         self, terms: Nodes, parameters: dict[Node, Node], at_low_rank: bool
-    ) -> tuple[ties.Parting, list[Node]]:
+    ) -> tuple[Parting, list[Node]]:
         """The ties, and for each order from 1 the matrices whose ties the series takes care of."""
         drifts, values = self._drifts(terms), self.known[self.rules.part]
         fixed = {x: p.DETACH(z) for x, z in parameters.items()}
@@ -150,7 +151,7 @@ class _Flow:
         others = self.whole.op(generic(one, seed=1), **self.whole.params).unpack()
         others = [p.broadcast(x, own.shape) for x, own in zip(others, self.known, strict=True)]
 
-        def are_within(bound: float, parting: ties.Parting, values: Node, size: Node) -> list[Node]:
+        def are_within(bound: float, parting: Parting, values: Node, size: Node) -> list[Node]:
             trial = generic(one, seed=2) * _per_matrix(size)
             point = self._at(parting, self.rules.with_values(others, values), trial)
             return [x * parting.unit <= bound for x in substitute(drifts, point | fixed)]

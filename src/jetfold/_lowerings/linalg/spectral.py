@@ -17,8 +17,9 @@ from jetfold import _primitives as p
 from jetfold import _torch
 from jetfold._graph import Node, Nodes, Primitive, Tangents, Type
 from jetfold._limits.decompositions import DECOMPOSITIONS, Decomposition
+from jetfold._limits.quotients import any_near
 from jetfold._limits.spectra import SPECTRA, Coupling
-from jetfold._limits.ties import any_near, tied
+from jetfold._limits.ties import tied
 from jetfold._lowerings.linalg import matrices as m
 from jetfold._lowerings.linalg.lu import inverse
 from jetfold._lowerings.pointwise.complex import absolute, squared_modulus
