@@ -71,18 +71,30 @@ def test_every_kind_of_norm(name):
     assert_close(hessian(lambda x: matern(norm(x)).sum())(ZERO), expected)
 
 
+def guarded_root(s):
+    return torch.where(s > 0, torch.where(s > 0, s, 1).sqrt(), 0)
+
+
 ROOTS = {
     "sqrt": lambda x: (x * x).sum().sqrt(),
     "power": lambda x: (x[0] ** 2 + x[1].square() + x[2] ** 2) ** 0.5,
     "product": lambda x: torch.sqrt(x @ x),
     "scaled": lambda x: (3 * ((2 * x) ** 2 / torch.full_like(x, 4)).mean()).sqrt(),
     "hypot": lambda x: x[0].hypot(x[1]).hypot(x[2]),
+    "summed": lambda x: sum(c * c for c in x).sqrt(),
+    "weighted": lambda x: (EYE.diag() * x**2).sum().sqrt(),
+    "weighted first": lambda x: (EYE.diag() * x * x).sum().sqrt(),
+    "guarded": lambda x: guarded_root(x @ x),
+    "filled": lambda x: (x @ x).masked_fill(x @ x == 0, 1).pow(0.5).masked_fill(~(x @ x > 0), 0),
+    "guarded once": lambda x: torch.where(x @ x > 0, (x @ x).sqrt(), 0),
+    "guarded norm": lambda x: torch.where(x.norm() <= 0, 0, x.norm()),
 }
 
 
 @pytest.mark.parametrize("name", ROOTS)
 @pytest.mark.parametrize(
-    ("f", "curvature"), [(matern, -5 / 3), (lambda r: r**3, 0), (torch.square, 2)]
+    ("f", "curvature"),
+    [(matern, -5 / 3), (lambda r: r**3, 0), (lambda r: r * r * r, 0), (torch.square, 2)],
 )
 def test_a_norm_may_be_spelt_out(f, curvature, name):
     g, x = lambda x: f(ROOTS[name](x)), torch.stack([ZERO, randn(3)])
@@ -98,6 +110,44 @@ def test_the_kink_of_a_root_has_no_slope(mode):
     smooth, kinked = vmap(mode(f), (None, 0))(ZERO, EYE[1, :2])
     assert not smooth.any() and kinked.isnan().all()
     assert mode(ROOTS["sqrt"])(ZERO).isnan().all()
+
+
+@pytest.mark.parametrize("norm", [torch.norm, ROOTS["sqrt"], ROOTS["guarded"]])
+def test_a_guarded_function_has_its_limit_unless_it_has_a_kink_or_a_step(norm):
+    def curvature(f, at_zero):
+        return hessian(lambda x: torch.where(norm(x) > 0, f(norm(x)), at_zero))(ZERO)
+
+    assert_close(curvature(torch.cos, 1), -EYE)
+    assert not curvature(torch.cos, 0).any()
+    assert not curvature(torch.exp, 1).any()
+    smooth, kinked = curvature(lambda r: r * (r + EYE[1, :2]), 0)
+    assert_close(smooth, 2 * EYE)
+    assert not kinked.any()
+
+
+def test_a_guarded_root_keeps_its_kinks_and_still_hides_nan():
+    root = ROOTS["guarded"]
+    assert not hessian(lambda x: root(x) + root(x) ** 2)(ZERO).any()
+    f = lambda x: (matern(root(x)),) * 2
+    slopes = jacfwd(jacfwd(f, has_aux=True), has_aux=True)
+    curvatures, values = vmap(slopes)(torch.stack([ZERO, ZERO * math.nan]))
+    assert_close(curvatures[0], -5 / 3 * EYE)
+    assert values.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("weigh", [torch.mul, torch.div])
+def test_a_light_cone_is_not_a_norm_of_zero(weigh):
+    root = lambda x, metric: weigh(x**2, metric).sum().sqrt()
+    curvature, metric = hessian(lambda *args: root(*args).cos()), EYE[0] - EYE[1] + EYE[2]
+    assert curvature(EYE[0] + EYE[1], metric).isnan().any()
+    assert_close(curvature(ZERO, metric.abs()), -EYE)
+    assert vmap(lambda x: root(x, metric) ** 2)(EYE).isnan().tolist() == [False, True, False]
+
+
+def test_a_weight_of_zero_spoils_no_guard():
+    s = lambda x: (x**2 * EYE[0]).sum()
+    f = lambda x: torch.where(s(x) > 1e-9, s(x).sqrt().cos(), 1 - s(x) / 2)
+    assert_close(jacfwd(jacfwd(f))(EYE[1]), -EYE[0].diag())
 
 
 def test_a_norm_may_go_on_through_a_root():

@@ -36,8 +36,9 @@ from jetfold._graph import (
     substitute,
 )
 from jetfold._limits import regions
-from jetfold._limits.series import even_series
-from jetfold._limits.squares import KINKS, MOVES, flattened, is_flat, square_of
+from jetfold._limits.roots import MOVES, is_definite
+from jetfold._limits.series import even_series, unguarded
+from jetfold._limits.squares import flattened, is_flat, is_kink, square_of
 
 _MOST_MEMBERS, _SHORTEST_LIMIT = 5000, 100
 """The chains of all norms share the first limit, but each may have as many nodes as the second. A
@@ -130,7 +131,7 @@ def _members(norm: Node, users: regions.Users, longest: int) -> dict[Node, None]
             views[node] = _moved(node, node.args, views[inside[0]])
         elif node.op is p.PRECOMPUTED or (
             node.op.elementwise
-            and (node.op is p.ABS or node.op not in KINKS or not is_flat(node))
+            and (node.op is p.ABS or not is_kink(node) or not is_flat(node))
             and not node.dtype.is_complex
             and all(arg.device == node.device for arg in node.args)
             and len({p.align(views[arg], node.ndim) for arg in inside}) == 1
@@ -141,9 +142,16 @@ def _members(norm: Node, users: regions.Users, longest: int) -> dict[Node, None]
 
     members = regions.grown(norm, users, admits, longest)
     passes_on = {*MOVES, p.PRECOMPUTED}
-    is_idle = lambda x: x.op in passes_on or not x.inexact or regions.only_scales(x, members)
+    powers = members if is_flat(norm) else {*members, *_powers(norm, users, longest)}
+    is_idle = lambda x: x.op in passes_on or not x.inexact or regions.only_scales(x, powers)
     regions.trim(members, users, is_idle)
     return members
+
+
+def _powers(norm: Node, users: regions.Users, longest: int) -> dict[Node, None]:
+    """What is built from a norm's square. As a factor it does more than scale: s · r is smooth."""
+    admits = lambda x: x.op.elementwise and x is not norm
+    return regions.grown(square_of(norm), users, admits, longest)
 
 
 def _is_state(x: Node, norm: Node) -> bool:
@@ -253,15 +261,20 @@ class _Chain:
 
     def _limited(self, formula: _Formula, y: Node) -> Node | None:
         or_zero = self._reads_square or not self.is_flat  # otherwise y already has zero derivatives
-        series = even_series(formula.scalar, self.variable, self.terms, or_zero)
+        f = formula.scalar if self.norm.op is p.CONCAT else unguarded(formula.scalar, self.variable)
+        is_guarded = f is not formula.scalar  # at a kink, the guard asks for zero derivatives
+        series = even_series(f, self.variable, self.terms, or_zero)
         if series is None:
-            return None
+            return y if is_guarded and not self.is_flat else None
         fixed = {x: p.DETACH(z) for x, z in formula.parameters.items()}
         r = p.DETACH(formula.norm)
         holds, fits = substitute([series.holds, series.fits], {**fixed, self.variable: r})
-        near = at_zero = p.eq(r, 0)
+        definite = is_definite(self._formulas[self.norm].square)  # or else y stays as written
+        holds &= definite
+        near = at_zero = p.eq(r, 0) & definite
         if self.radius:
             near |= (p.ABS(r) <= self.radius) & fits
+        near &= p.eq(formula.square, formula.square)  # a guarded root of NaN is 0 too
         # Elsewhere a coefficient's own derivative may be infinite, and its cotangent of zero would
         # come out as NaN. A selection on the way in stops that.
         needed = holds & near
@@ -272,7 +285,7 @@ class _Chain:
         for coefficient in lower:
             total = total * square + coefficient
         y = p.where(needed, value, y)
-        if not self.is_flat:
+        if not (self.is_flat or is_guarded):
             kinked = at_zero & ~holds
             y += p.where(kinked, p.SQRT(p.where(kinked, square, 1)), 0)
         return y + total * square

@@ -11,7 +11,8 @@ import torch
 
 from jetfold import _primitives as p
 from jetfold._autodiff.forward import push, tangents_of
-from jetfold._graph import Node, Nodes, ancestors, between, leaf, rewrite, substitute
+from jetfold._graph import Node, Nodes, ancestors, between, leaf, rebuild, rewrite, substitute
+from jetfold._limits.roots import guard_of
 
 _ROUNDINGS = 8
 """A slope within this many times the estimate of its rounding error counts as zero."""
@@ -69,6 +70,23 @@ def even_series(formula: Node, variable: Node, terms: int, or_zero: bool) -> Eve
     if any(x.args and not x.op.elementwise for x in ancestors([*coefficients, holds, fits])):
         return None
     return None if p.value_of(holds) is False else EvenSeries(value, coefficients, holds, fits)
+
+
+def unguarded(formula: Node, variable: Node) -> Node:
+    """Without each branch that holds at 0 alone and repeats the other's value there.
+
+    The variable is never negative.
+    """
+    zero = {variable: p.like(0, variable)}
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        guard = guard_of(rebuild(node, args)) if node.op is p.WHERE else None
+        if guard is None or guard.tested not in (variable, variable * variable):
+            return None
+        given, limit = _at(zero, [guard.at_zero, guard.elsewhere])
+        return guard.elsewhere if given is limit else None
+
+    return rewrite([formula], rule)[0]
 
 
 def _is_infinite(x: Node) -> bool:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jetfold import _primitives as p
-from jetfold._graph import Node, Primitive
+from jetfold._graph import Node
+from jetfold._limits.roots import MOVES, is_definite, under_root
 
 Factors = tuple[Node, Node]
 Rescale = Callable[[Node], Node]
@@ -23,39 +24,24 @@ class Kink(NamedTuple):
     """Its rule gives zero derivatives at 0. Otherwise they are NaN."""
 
 
-def _root(square: Node) -> Factors | None:
-    return whole(square) if _is_sum_of_squares(square) else None
+def _root(x: Node) -> Factors | None:
+    square = under_root(x)
+    return None if square is None else whole(square)
 
 
 KINKS = {
     p.ABS: Kink(lambda x: (x.args[0], x.args[0])),
-    p.SQRT: Kink(lambda x: _root(x.args[0]), flat=False),
-    p.POW: Kink(lambda x: _root(x.args[0]) if p.value_of(x.args[1]) == 0.5 else None, flat=False),
+    p.SQRT: Kink(_root, flat=False),
+    p.POW: Kink(_root, flat=False),
+    p.WHERE: Kink(_root),
 }
 
-MOVES: set[Primitive] = {p.RESHAPE, p.PERMUTE, p.BROADCAST, p.SLICE, p.DIAGONAL, p.TAKE, p.GATHER}
-"""They only pick entries of their first argument, so they commute with a product."""
 _DEPTH = 4
 """How many moves, and how many scalings, may lie between a norm and its square."""
 
 
 def whole(square: Node) -> Factors:
     return square, p.full(1, square.type)
-
-
-def _is_sum_of_squares(x: Node, depth: int = 2 * _DEPTH) -> bool:
-    """Its slope then vanishes wherever it does, so its root is a norm."""
-    if not depth or not x.dtype.is_floating_point:
-        return False
-    if x.op is p.POW:
-        return p.value_of(x.args[1]) == 2
-    if x.op in (p.MUL, p.CONTRACT) and x.args[0] is x.args[1]:
-        return x.op is p.MUL or x.params["labels"][0] == x.params["labels"][1]
-    if x.op is p.ADD:
-        return all(_is_sum_of_squares(term, depth - 1) for term in x.args)
-    scales = x.op is p.DIV or (x.op is p.MUL and p.value_of(x.args[1]) is not None)
-    keeps = scales or x.op in (*MOVES, p.SUM, p.PRECOMPUTED)
-    return keeps and _is_sum_of_squares(x.args[0], depth - 1)
 
 
 def is_kink(x: Node) -> bool:
@@ -68,14 +54,17 @@ def is_flat(norm: Node) -> bool:
 
 def flattened(norm: Node) -> Node:
     """With zero derivatives at 0. The selection on the way in keeps a cotangent from NaN."""
-    at_zero = p.eq(norm, 0)
+    at_zero = p.eq(norm, 0) & is_definite(square_of(norm))
     args = [x if x.op is p.SCALAR else p.where(at_zero, 1, x) for x in norm.args]
     return p.where(at_zero, 0, norm.op(*args, **norm.params))
 
 
 def _factors(x: Node, scaled: bool, depth: int = _DEPTH) -> Factors | None:
     if x.op in KINKS:
-        return KINKS[x.op].factors(x) if KINKS[x.op].scalable or not scaled else None
+        # A guard hides a sum that is NaN, and a negative sum has no root. Their squares wait.
+        square = under_root(x)
+        waits = square is not None and (x.op is p.WHERE or not p.value_of(is_definite(square)))
+        return None if waits or (scaled and not KINKS[x.op].scalable) else KINKS[x.op].factors(x)
     rounds = x.op is p.CONVERT and x.args[0].dtype.is_floating_point and not scaled
     if not depth or not (x.op in MOVES or rounds):
         return None
