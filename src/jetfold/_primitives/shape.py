@@ -272,7 +272,8 @@ def _sum_axes(node: Node) -> Fates:
 SUM = Primitive(
     "sum",
     lambda x, dim: x.type.with_shape(without(x.shape, dim)),
-    lambda x, dim: torch.sum(x, dim, dtype=x.dtype),
+    # Inductor cannot compile a sum whose result is a boolean.
+    lambda x, dim: x.any(dim) if x.dtype is torch.bool else torch.sum(x, dim, dtype=x.dtype),
     linear=ALL,
     transpose=lambda node, ct, _: [
         broadcast(

@@ -160,6 +160,15 @@ def test_without_a_compiler_it_warns_once_and_runs(monkeypatch):
     assert len(caught) == 1
 
 
+def test_sums_and_products_of_booleans_compile(compilations):
+    def f(a, b):
+        return (a == b).sum(1, dtype=torch.bool), (a != b).prod(1, dtype=torch.bool)
+
+    a, b = torch.randint(100, (2, 9, 118))
+    assert_close(jit(f)(a, b), ((a == b).any(1), (a != b).all(1)))
+    assert len(compilations()) == 1
+
+
 def test_no_nan_is_folded_away_and_no_result_shares_memory():
     def f(x):
         y = x.sin()

@@ -148,7 +148,8 @@ def _prod_jvp(node: Node, tangents: Tangents) -> Node:
 PROD = Primitive(
     "prod",
     lambda x: x.type.with_shape(x.shape[:-1]),
-    lambda x: torch.prod(x, -1, dtype=x.dtype),
+    # Inductor cannot compile a product whose result is a boolean.
+    lambda x: x.all(-1) if x.dtype is torch.bool else torch.prod(x, -1, dtype=x.dtype),
     jvp=_prod_jvp,
     batch=p.batch_leading(),
     axes=axis_rules.leading(1),
