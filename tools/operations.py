@@ -112,9 +112,6 @@ class Line:
 
     def reference(self):
         """The differences, or `None` where they cannot judge the sample."""
-        size = sum(x.numel() for x in self.point)
-        if not 0 < size < LARGEST_SAMPLE or any(x.layout != torch.strided for x in self.point):
-            return None
         table = self.differences(5e-4)
         smooth = torch.allclose(self.differences(1e-3), table, rtol=1e-5, atol=1e-5)
         # PyTorch declares some results to have no derivative, though they move with the input.
@@ -176,11 +173,20 @@ def samples_of(op, dtype, seed=0, requires_grad=True):
     return samples
 
 
+def has_a_usable_size(sample):
+    """Some entries' samples are mostly empty, and would use up the tries."""
+    leaves = tree_leaves((sample.input, sample.args, sample.kwargs))
+    point = [x for x in leaves if getattr(x, "requires_grad", False)]
+    size = sum(x.numel() for x in point)
+    return 0 < size < LARGEST_SAMPLE and all(x.layout == torch.strided for x in point)
+
+
 def judge(op, seed=0, count=SAMPLES_JUDGED, third=False):
     """The worst outcome on a seeded choice of the entry's smooth samples."""
     outcomes = []
     with warnings.catch_warnings(action="ignore"):
-        for sample in samples_of(op, torch.float64, seed)[: TRIED_FOR_EACH * count]:
+        usable = list(filter(has_a_usable_size, samples_of(op, torch.float64, seed)))
+        for sample in usable[: TRIED_FOR_EACH * count]:
             try:
                 line = Line(op, sample)
                 table = line.reference()
