@@ -18,6 +18,9 @@ from jetfold._runtime.executable import Call
 from jetfold._runtime.program import assumable, planned
 from jetfold._tracing.tape import build
 
+script = torch.jit._script.script
+"""From 2.16 on, PyTorch still uses this, but no longer exports it as `torch.jit.script`."""
+
 SMOOTH = [
     torch.tanh,
     torch.sin,

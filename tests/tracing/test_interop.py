@@ -3,6 +3,7 @@
 import pytest
 import torch
 from oracles import randn
+from programs import script
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad, functional, gradcheck
@@ -39,14 +40,14 @@ def test_a_library_may_call_torch_func(f):
 
 @pytest.mark.parametrize(
     "convert",
-    [torch.jit.script, torch.fx.symbolic_trace, lambda m: torch.compile(m, backend="eager")],
+    [script, torch.fx.symbolic_trace, lambda m: torch.compile(m, backend="eager")],
 )
 def test_scripted_and_compiled_modules(convert):
     check(convert(nn.Sequential(nn.Linear(4, 4), nn.SiLU()).double()))
 
 
 def test_a_scripted_function_that_pytorch_has_optimised_keeps_its_derivatives():
-    @torch.jit.script
+    @script
     def gated(x, weight, scale: float = 2.0):
         return (x * weight).sigmoid() * x * scale, x
 
@@ -218,11 +219,11 @@ def test_a_function_mode_inside_the_function_sees_its_operators():
 
 
 def test_torchscript_sees_requires_grad_and_takes_gradients():
-    @torch.jit.script
+    @script
     def gate(x):
         return torch.sigmoid(x) if x.requires_grad else (x > 0).to(x.dtype)
 
-    @torch.jit.script
+    @script
     def forces(positions):
         positions.requires_grad_(True)
         (slope,) = torch.autograd.grad([(positions**4).sum()], [positions], create_graph=True)
@@ -237,7 +238,7 @@ def test_torchscript_sees_requires_grad_and_takes_gradients():
 
 def test_torchscript_cannot_trace_a_transform():
     with pytest.raises(jetfold.UnsupportedError, match="make_fx"):
-        torch.jit.trace(lambda x: jetfold.vmap(torch.sin)(x), randn(3))
+        torch.jit._trace.trace(lambda x: jetfold.vmap(torch.sin)(x), randn(3))
 
 
 @pytest.mark.parametrize("out_dims", [0, 1])

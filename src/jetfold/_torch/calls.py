@@ -53,6 +53,7 @@ _PURE = frozenset(
     get_dynamic_layer_stack_depth pop_dynamic_layer_stack_and_undo_to_depth
     _dispatch_tls_local_include_set _dispatch_tls_local_exclude_set
     _push_saved_tensors_default_hooks _pop_saved_tensors_default_hooks
+    _top_saved_tensors_default_hooks _accelerator_getAccelerator
     """.split()  # noqa: SIM905
 )
 """These read or set only what `thread_modes` holds, or what is the same in every recording.

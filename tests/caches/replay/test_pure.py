@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from einops.layers.torch import Rearrange
+from programs import script
 from replaying import recordings
 from torch import distributions as d
 from torch import nn
@@ -89,7 +90,7 @@ MODELS = {
     "functional_call": _stateless,
     "weight decay": _decay,
     "a hook": _hooked,
-    "TorchScript": lambda: torch.jit.script(nn.Sequential(nn.Linear(6, 2), nn.LayerNorm(2))),
+    "TorchScript": lambda: script(nn.Sequential(nn.Linear(6, 2), nn.LayerNorm(2))),
     "an einops layer": lambda: Rearrange("a (b c) -> b a c", b=2),
 }
 

@@ -23,6 +23,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from programs import script
 from replaying import recordings
 from torch import nn
 from torch.testing import assert_close
@@ -169,7 +170,7 @@ STATEFUL = {
     "a default": _count_in_a_default,
     "a class attribute": _count_on_a_class,
     "a step counter": Annealed,
-    "a scripted counter": lambda: torch.jit.script(Scripted(1.0)),
+    "a scripted counter": lambda: script(Scripted(1.0)),
     "a first value": Relative,
     "a queue": _on(lambda: collections.deque(range(5)), lambda q, x: q.rotate() or x * q[0]),
     "a set": _on(set, lambda seen, x: seen.add(len(seen)) or x * len(seen)),
@@ -304,7 +305,7 @@ def test_changes_from_outside_are_noticed(tmp_path, monkeypatch, request):
 
 
 def test_a_scripted_modules_attributes_are_noticed():
-    module = torch.jit.script(nn.Sequential(Scripted(0.0)))
+    module = script(nn.Sequential(Scripted(0.0)))
     f = jit(lambda x: module(x))
     with recordings() as messages:
         assert [f(ONE) for _ in range(5)] == [1] * 5
