@@ -7,9 +7,10 @@ import warnings
 
 import pytest
 import torch
-from oracles import randn
+from oracles import central_jacobian, randn
 from programs import SMOOTH, Kernels, mlp, navier_stokes, random_program, seeds
 from torch import nn
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 from jetfold import hessian, jacrev, jit, vmap
@@ -166,6 +167,36 @@ def test_sums_and_products_of_booleans_compile(compilations):
 
     a, b = torch.randint(100, (2, 9, 118))
     assert_close(jit(f)(a, b), ((a == b).any(1), (a != b).all(1)))
+    assert len(compilations()) == 1
+
+
+def test_frexp_and_averages_over_overlapping_windows_compile(compilations):
+    def total(x):
+        averages = (
+            nn.AvgPool1d(3, 1, 1)(x[0]),
+            nn.AvgPool2d(3, 2, 1)(x),
+            nn.AvgPool3d(2, 1)(x[None]),
+        )
+        return sum(y.sin().sum() for y in (*averages, x.frexp().mantissa))
+
+    f, x = vmap(jacrev(total)), randn(19, 3, 5, 9)
+    assert_close(jit(f)(x), f(x))
+    assert len(compilations()) == 1
+
+
+def test_image_layers_compile_to_the_right_gradients(compilations):
+    image, line, volume = randn(2, 3, 4, 5), randn(1, 1, 1), randn(1, 1, 3, 3, 6)
+    layers = (
+        (nn.AvgPool1d(3, 3, ceil_mode=True), line),
+        (nn.AvgPool3d((2, 1, 2), ceil_mode=True), volume),
+        (lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), image[..., :4]),
+        (lambda x: F.grid_sample(image, x[..., :2].tanh(), align_corners=False), image),
+        (nn.Sequential(nn.Upsample((5, 7), mode="bicubic"), nn.ReflectionPad2d(1)), image),
+    )
+    losses = [lambda x, layer=layer: layer(x).sin().sum() for layer, _ in layers]
+    points = [x for _, x in layers]
+    found = jit(lambda xs: [jacrev(f)(x) for f, x in zip(losses, xs, strict=True)])(points)
+    assert_close(found, list(map(central_jacobian, losses, points)), rtol=1e-6, atol=1e-6)
     assert len(compilations()) == 1
 
 

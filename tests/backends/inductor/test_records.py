@@ -61,6 +61,20 @@ def test_a_later_process_imports_no_compiler_unless_its_kernels_are_damaged(tmp_
     assert "torch._inductor" in python(TRAINING, tmp_path, "2")
 
 
+POOLING = """
+import sys, torch, jetfold
+
+x = torch.randn(2, 3, 9, 9)
+f = lambda x: torch.nn.functional.avg_pool2d(x.sin(), 3, 2).cos()
+torch.testing.assert_close(jetfold.jit(f)(x), f(x))
+print("torch._inductor" in sys.modules)
+"""
+
+
+def test_a_later_process_finds_the_kernels_that_inductor_only_calls(tmp_path):
+    assert [python(POOLING, tmp_path) for _ in range(2)] == ["True", "False"]
+
+
 FORKING = """
 import torch, jetfold
 from torch.utils.data import DataLoader

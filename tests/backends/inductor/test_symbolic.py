@@ -97,3 +97,16 @@ def test_a_join_of_gathered_values_is_written_only_for_the_atoms():
 
     plain = [p.concat([edges, edges * 2], 1) * 3]
     assert delay_joins(plain) == plain
+
+
+def test_images_of_any_number_are_resampled_by_one_program(only_symbolic, compilations):
+    def loss(x):
+        larger = torch.nn.functional.interpolate(x.tanh(), scale_factor=2, mode="bilinear")
+        smaller = torch.nn.functional.interpolate(larger, 3, mode="bicubic", antialias=True)
+        return smaller.sin().sum()
+
+    gradient = jetfold.jit(jetfold.grad(loss))
+    for count in (20, 23, 29, 31, 40):
+        x = torch.randn(count, 3, 5, 5, dtype=torch.float64)
+        assert_close(gradient(x), torch.func.grad(loss)(x))
+    assert only_symbolic and len(compilations()) == 3

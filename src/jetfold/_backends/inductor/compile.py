@@ -16,7 +16,7 @@ from torch import Tensor
 
 from jetfold import _primitives as p
 from jetfold import _torch
-from jetfold._backends.inductor import disk_cache, fingerprint, private, records, symbolic
+from jetfold._backends.inductor import disk_cache, fingerprint, opaque, private, records, symbolic
 from jetfold._backends.inductor.cpu import gemm
 from jetfold._backends.inductor.cpu.tanh import tanh
 from jetfold._backends.inductor.gathers import for_inductor
@@ -339,7 +339,8 @@ def _compile(
     traced: list[Any] = inputs if fakes is None else [*fakes.tensors, *fakes.sizes]
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.nullcontext() if fakes is None else fakes.tracing())
-        module = private.to_fx(program, traced, replaced={torch.ops.aten.tanh.default: tanh})
+        replaced = opaque.replacements() | {torch.ops.aten.tanh.default: tanh}
+        module = private.to_fx(program, traced, replaced=replaced)
         if fakes is not None and fakes.has_fixed_a_size:
             raise ValueError("one of its operations would be compiled again for each size")
         if gemm.is_called_by(module):

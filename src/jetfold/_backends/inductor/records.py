@@ -15,7 +15,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from jetfold._backends.inductor import private, symbolic
+from jetfold._backends.inductor import opaque, private, symbolic
 from jetfold._backends.inductor.cpu import gemm, standalone
 from jetfold._backends.inductor.private import Function
 
@@ -30,6 +30,7 @@ class Record(TypedDict):
     """The graph's constant tensors, which the saved code takes before its inputs."""
     artifact: bool
     uses_gemm: bool
+    opaque_kernels: list[str]
     standalone: standalone.Program | None
     condition: str | None
     """What symbolic sizes must satisfy."""
@@ -47,6 +48,8 @@ def load(folder: Path, source: str, tile: bool) -> Function | None:
         record: Record = torch.load(folder / _RECORD, weights_only=True)
         if record["source"] != source:
             return None
+        for name in record["opaque_kernels"]:
+            opaque.register(name)
         if record["standalone"] is not None:
             function, form = standalone.load(record["standalone"], folder, tile), "standalone"
         elif record["artifact"]:
@@ -90,6 +93,7 @@ def save(
             tables=tables,
             artifact=artifact,
             uses_gemm=gemm.is_called_by(graph),
+            opaque_kernels=opaque.called_by(graph),
             standalone=program,
             condition=condition,
         )

@@ -16,7 +16,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from jetfold._backends.inductor import private
+from jetfold._backends.inductor import opaque, private
 from jetfold._backends.inductor.cpu import arena, gemm
 
 _BLAS = ("mm", "addmm", "bmm", "baddbmm")
@@ -39,9 +39,12 @@ def extract(module: ModuleType) -> Program:
     source, known = textwrap.dedent(inspect.getsource(module.call)), _names()
     program = Program(source=source, kernels={}, constants={})
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "torch.ops":
-            if node.attr != "aten":
-                raise ValueError(f"torch.ops.{node.attr} exists only once something imports it")
+        if isinstance(node, ast.Attribute):
+            match ast.unparse(node).split("."):
+                case ["torch", "ops", "jetfold", name, form] if f"{name}.{form}" in opaque.NAMES:
+                    pass  # the record has these registered before the program loads
+                case ["torch", "ops", namespace, name, _] if namespace != "aten":
+                    raise ValueError(f"{namespace}::{name} exists only once something imports it")
         elif isinstance(node, ast.Name) and node.id not in known and node.id in vars(module):
             value = vars(module)[node.id]
             if type(value) is Tensor:
