@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -73,6 +74,18 @@ print("torch._inductor" in sys.modules)
 
 def test_a_later_process_finds_the_kernels_that_inductor_only_calls(tmp_path):
     assert [python(POOLING, tmp_path) for _ in range(2)] == ["True", "False"]
+
+
+def test_a_program_with_another_librarys_operator_has_no_standalone_form():
+    def overload(x):
+        return torch.ops.mkldnn._linear_pointwise.default(x)
+
+    def packet(x):
+        return torch.ops.higher_order.cond(x)
+
+    for call in (overload, packet):
+        with pytest.raises(ValueError, match="exists only once something imports it"):
+            standalone.extract(SimpleNamespace(call=call))
 
 
 FORKING = """

@@ -7,6 +7,7 @@ lifted out of the module that Inductor generates, with the kernels and constants
 import ast
 import importlib.util
 import inspect
+import re
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
@@ -38,14 +39,13 @@ def extract(module: ModuleType) -> Program:
     """Raises if the generated module's function names anything that needs Inductor."""
     source, known = textwrap.dedent(inspect.getsource(module.call)), _names()
     program = Program(source=source, kernels={}, constants={})
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Attribute):
-            match ast.unparse(node).split("."):
-                case ["torch", "ops", "jetfold", name, form] if f"{name}.{form}" in opaque.NAMES:
-                    pass  # the record has these registered before the program loads
-                case ["torch", "ops", namespace, name, _] if namespace != "aten":
-                    raise ValueError(f"{namespace}::{name} exists only once something imports it")
-        elif isinstance(node, ast.Name) and node.id not in known and node.id in vars(module):
+    tree = ast.parse(source)
+    for namespace, name in re.findall(r"torch\.ops\.(\w+)\.?([\w.]*)", ast.unparse(tree)):
+        is_registered_on_load = namespace == "jetfold" and name in opaque.NAMES
+        if namespace != "aten" and not is_registered_on_load:
+            raise ValueError(f"torch.ops.{namespace} exists only once something imports it")
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and node.id not in known and node.id in vars(module):
             value = vars(module)[node.id]
             if type(value) is Tensor:
                 program["constants"][node.id] = value
