@@ -56,3 +56,14 @@ def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
 def assert_all(condition: torch.Tensor, message: str) -> None:
     """A check that a traced graph keeps."""
     torch._assert_async(condition.all(), message)
+
+
+def interpolations() -> list[str]:
+    """The names of the kernels behind `interpolate`. Each also has one that ends in `_backward`."""
+    names = (
+        *(f"upsample_nearest{rank}d" for rank in (1, 2, 3)),
+        *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
+        *(f"upsample_{mode}" for mode in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
+        *(f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic", "lanczos")),
+    )
+    return [name for name in names if hasattr(torch.ops.aten, name)]  # Lanczos is recent

@@ -13,22 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jetfold import _torch
+
 _ON_IMAGES = (
     *(f"{kind}_pool{rank}d" for kind in ("avg", "_adaptive_avg") for rank in (2, 3)),
     *(f"max_pool{rank}d_with_indices" for rank in (2, 3)),
     *(f"{kind}_max_pool{rank}d" for kind in ("adaptive", "fractional") for rank in (2, 3)),
-    *(f"upsample_nearest{rank}d" for rank in (1, 2, 3)),
-    *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
-    *(f"upsample_{mode}" for mode in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
-    *(f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic", "lanczos")),
+    *_torch.interpolations(),
     *(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)),
     *(f"grid_sampler_{rank}d" for rank in (2, 3)),
 )
 NAMES = {"frexp.Tensor"} | {
-    f"{name}{suffix}.default"
-    for name in _ON_IMAGES
-    for suffix in ("", "_backward")
-    if hasattr(torch.ops.aten, name)  # Lanczos is recent
+    f"{name}{suffix}.default" for name in _ON_IMAGES for suffix in ("", "_backward")
 }
 _library = functools.cache(lambda: torch.library.Library("jetfold", "FRAGMENT"))
 

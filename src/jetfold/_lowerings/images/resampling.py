@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from jetfold import _primitives as p
+from jetfold import _torch
 from jetfold._graph import ALL, Node, Primitive, Shape, Type, axis_rules
 from jetfold._lowerings.images.channels import (
     as_image,
@@ -144,11 +145,5 @@ def _interpolation(name: str) -> None:
         return channels_first(op(image, space=space, settings=settings))
 
 
-for _name in (
-    *(f"upsample_nearest{rank}d" for rank in (1, 2, 3)),
-    *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
-    *(f"upsample_{mode}" for mode in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
-    *(f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic", "lanczos")),
-):
-    if hasattr(aten, _name):  # Lanczos is recent
-        _interpolation(_name)
+for _name in _torch.interpolations():
+    _interpolation(_name)
